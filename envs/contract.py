@@ -1,0 +1,46 @@
+"""What passes between an environment and whoever plays it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+Message = dict[str, Any]
+Observation = str | list[Message]
+Stop = Literal["eos", "stop_sequence", "length", "choice"]
+End = Literal["terminated", "truncated", "max_turns", "context_full", "timeout", "error"]
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """One call in a reply. If it could not be parsed, `error` says why."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+    error: str | None = None
+
+
+class Action(str):
+    """A reply with its stop text, without reasoning or end-of-turn token."""
+
+    reasoning: str
+    stop: Stop
+    tool_calls: tuple[ToolCall, ...]
+
+    def __new__(
+        cls, text: str = "", reasoning: str = "", stop: Stop = "eos", tool_calls: Sequence[ToolCall] = ()
+    ) -> Self:
+        action = super().__new__(cls, text)
+        action.reasoning, action.stop, action.tool_calls = reasoning, stop, tuple(tool_calls)
+        return action
+
+
+@dataclass(slots=True)
+class Step:
+    """A checked result of `reset` or `step`, which the environment can no longer change."""
+
+    observation: Observation
+    info: dict[str, Any]
+    reward: float = 0.0
+    terminated: bool = False
+    truncated: bool = False
