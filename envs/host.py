@@ -1,0 +1,116 @@
+"""An environment as its player sees it: plain blocking calls with checked results, wherever it runs."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from .background import Job, settle
+from .checks import Checker
+from .contract import End, Step
+from .errors import UsageError
+from .generators import Habits, PrivateGenerators
+from .sources import Source
+from .values import snapshot
+
+
+class Host(Protocol):
+    """Holds one environment, in this process or another. It is built at the first `reset`.
+
+    One thread makes the calls. `abort` comes from another, and so may `close` if the first is stuck.
+    """
+
+    def reset(self, seed: int | None, options: dict[str, Any] | None) -> Step: ...
+
+    def step(self, action: str) -> Step: ...
+
+    def finish(self, end: End) -> float: ...
+
+    def close(self) -> None: ...
+
+    def abort(self) -> None:
+        """Make the call in progress end, as far as that is possible. Raises `UsageError` if it harms the others."""
+
+
+class LocalHost:
+    """Holds an environment in this process."""
+
+    def __init__(self, source: Source, habits: Habits, env: Any = None) -> None:
+        self._source = source
+        self._env: Any = env
+        self._borrowed = env is not None
+        self._check = Checker(source.name)
+        self._generators = PrivateGenerators(habits)
+        self._steps = 0
+        self._job: Job | None = None
+        self.steps_on_loop = False
+
+    def reset(self, seed: int | None, options: dict[str, Any] | None) -> Step:
+        if self._env is None:
+            self._env = self._call(self._source.make)
+            check_methods(self._env, self._source.name)
+        self._steps = 0
+        # Each instance gets its own copy of the task, which it is free to change.
+        result = self._generators.reset(lambda: self._call(self._env.reset, seed=seed, options=snapshot(options)), seed)
+        self.steps_on_loop = inspect.iscoroutinefunction(self._env.step) and not self._generators.in_use
+        return self._check.reset(result)
+
+    def step(self, action: str) -> Step:
+        return self._counted(self._generators.step(self._step, action))
+
+    def start_step(self, action: str, done: Callable[[Any, BaseException | None], Any]) -> None:
+        """Play a step that `steps_on_loop`, without the detour through a thread."""
+
+        async def step() -> Step:
+            return self._counted(await self._env.step(action))
+
+        self._job = Job(step, done)
+
+    def _counted(self, result: Any) -> Step:
+        step = self._check.step(result)
+        self._steps += 1
+        if self._steps == self._source.max_steps:
+            step.truncated = True
+        return step
+
+    def finish(self, end: End) -> float:
+        env = self._env
+        while not hasattr(env, "finish") and hasattr(env, "env"):  # gymnasium's wrappers do not pass it on.
+            env = env.env
+        if not hasattr(env, "finish"):
+            return 0.0
+        return self._check.reward(self._generators.step(functools.partial(self._call, env.finish), end), "finish")
+
+    def close(self) -> None:
+        if not self._borrowed and hasattr(self._env, "close"):
+            self._call(self._env.close)
+
+    def abort(self) -> None:
+        if self._job and not self._job.cancel(2):
+            raise UsageError(
+                f"{self._source.name} blocks inside an async method, which holds up every other episode. Await what "
+                "is slow, make the method a plain def, or set env_isolation = 'process'"
+            )
+
+    def _step(self, action: str) -> Any:
+        result = self._env.step(action)
+        return result if type(result) is tuple else settle(result, self._started)
+
+    def _call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._job = None
+        return settle(method(*args, **kwargs), self._started)
+
+    def _started(self, job: Job) -> None:
+        self._job = job
+
+
+def check_methods(env: Any, name: str) -> None:
+    """Refuse an instance that has no `reset` and `step` with gymnasium's signatures."""
+    calls = {"reset": ((), {"seed": 0, "options": None}, "*, seed=None, options=None"), "step": (("",), {}, "action")}
+    for method, (args, kwargs, wanted) in calls.items():
+        if not callable(getattr(env, method, None)):
+            raise UsageError(f"{name} is not an environment: {type(env).__name__} has no {method} method")
+        try:
+            inspect.signature(getattr(env, method)).bind(*args, **kwargs)
+        except TypeError as error:
+            raise UsageError(f"{name}: {method} must be defined as {method}(self, {wanted}): {error}") from None

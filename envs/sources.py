@@ -1,0 +1,75 @@
+"""What an `env` setting means: a recipe for making instances."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, load_env_creator, parse_env_id
+
+from .errors import UsageError
+from .loading import check_arguments, load_module, load_object, name_of, suggestion
+from .values import snapshot
+
+
+@dataclass(frozen=True)
+class Source:
+    """A named way to make instances of one environment."""
+
+    name: str
+    make: Callable[[], Any]
+    max_steps: int | None = None
+    """The time limit that its gymnasium id is registered with."""
+
+
+def resolve(env: Any, env_args: Mapping[str, Any] | None = None) -> Source:
+    """Find an environment and check its arguments, without making an instance."""
+    name, arguments = name_of(env), dict(env_args or {})
+    if isinstance(env, str) and (spec := _find_spec(env)):
+        return _from_spec(name, spec, arguments)
+    factory = load_object(env)
+    if not callable(factory):
+        raise UsageError(
+            f"env must be a class, or a function that makes a new environment, as each episode needs its own; "
+            f"{name} is an instance of {type(factory).__name__}"
+        )
+    check_arguments(factory, arguments, f"env_args of {name}")
+    return Source(name, functools.partial(factory, **arguments))
+
+
+def _find_spec(env: str) -> EnvSpec | None:
+    """The registration of `ID`, `module:ID` or `file.py:ID`. None if `env` names a Python object instead."""
+    where, _, env_id = env.rpartition(":")
+    if env.endswith(".py"):
+        raise UsageError(f"{env} is a file; name the class in it too, as in {env}:MyEnv")
+    if where and hasattr(load_module(where), env_id.split(".")[0]):
+        return None
+    try:
+        namespace, name, version = parse_env_id(env_id)
+    except gymnasium.error.Error:
+        namespace, name, version = None, env_id, None
+    latest = get_env_id(namespace, name, find_highest_version(namespace, name))
+    spec = gymnasium.registry.get(latest if version is None else env_id)
+    if spec is None and not where:
+        raise UsageError(
+            f"no environment has the gymnasium id {env!r}{suggestion(env, gymnasium.registry)} "
+            "(your own is named as file.py:Class or module:Class)"
+        )
+    return spec
+
+
+def _from_spec(name: str, spec: EnvSpec, arguments: dict[str, Any]) -> Source:
+    # Not `gymnasium.make`: its wrappers insist on spaces, unpack coroutines and hide `finish`.
+    max_steps = arguments.pop("max_episode_steps", spec.max_episode_steps)
+    factory = load_object(spec.entry_point)
+    arguments = {**spec.kwargs, **arguments}
+    check_arguments(factory, arguments, f"env_args of {name}")
+    return Source(name, functools.partial(_construct_registered, factory, arguments, spec), max_steps)
+
+
+def _construct_registered(factory: Callable[..., Any], arguments: dict[str, Any], spec: EnvSpec) -> Any:
+    env = factory(**snapshot(arguments))
+    for wrapper in spec.additional_wrappers:
+        env = load_env_creator(wrapper.entry_point)(env=env, **(wrapper.kwargs or {}))
+    return env

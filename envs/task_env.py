@@ -1,0 +1,57 @@
+"""The one-turn environment: a task's prompt, a reply and a reward."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+
+from .background import settle
+from .contract import Observation
+from .errors import UsageError
+from .rewards import column, load_reward
+
+StepResult = tuple[Observation, Any, bool, bool, dict[str, Any]]
+
+
+class TaskEnv(gymnasium.Env):
+    """Shows a task's prompt and pays `reward(reply, task)`.
+
+    `prompt` is the key of a task's text or messages, or a template of its keys, as in "Solve: {question}".
+    """
+
+    def __init__(self, reward: Any = "exact", prompt: str = "prompt", system: str | None = None) -> None:
+        self.reward = load_reward(reward)
+        self.prompt = prompt
+        self.system = system
+        self.task: Any = None
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Observation, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.task = (options or {}).get("task")
+        if self.task is None:
+            raise UsageError(f"{type(self).__name__} plays the rows of a task file: set tasks")
+        return self._prompt(), {} if self.system is None else {"system": self.system}
+
+    def step(self, action: str) -> StepResult:
+        reward = settle(self.reward(action, self.task))
+        return "", reward, True, False, {"success": bool(reward is not None and reward >= 1)}
+
+    def _prompt(self) -> Observation:
+        task = {"prompt": self.task} if isinstance(self.task, str | list) else self.task
+        if "{" not in self.prompt:
+            prompt = column(task, self.prompt, "env_args = {prompt = ...}")
+            return prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        try:
+            return self.prompt.format_map(task)
+        except (LookupError, ValueError) as error:
+            raise UsageError(
+                f"the prompt template does not fit a task with the keys {', '.join(task)}: {error!r}. "
+                "Write a literal brace twice"
+            ) from None
+
+
+def one_turn(reward: Any) -> Callable[..., TaskEnv]:
+    """The `env` of a run that has only `tasks` and a `reward`. Its `env_args` are those of `TaskEnv`."""
+    load_reward(reward)
+    return functools.partial(TaskEnv, reward=reward)

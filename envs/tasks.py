@@ -1,0 +1,183 @@
+"""Task files, as sequences of rows. Rows arrive as they were written: uneven keys, nesting and all."""
+
+import codecs
+import csv
+import io
+import itertools
+import json
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from .errors import UsageError
+from .loading import require
+
+_HEAD = 50
+"""The lines of a table that are read to find its delimiter and header."""
+
+
+class Rows(Sequence[Any]):
+    """Rows that are built when asked for, so that a large file starts quickly and stays compact."""
+
+    def __init__(self, count: int, row: Callable[[int], Any]) -> None:
+        self._indices, self._row = range(count), row
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            chosen = self._indices[index]
+            return Rows(len(chosen), lambda at: self._row(chosen[at]))
+        return self._row(self._indices[index])
+
+
+def load_tasks(source: Any) -> Sequence[Any]:
+    """The rows of a JSONL, JSON, CSV, TSV or Parquet file, a `datasets` object, a data frame or a list."""
+    rows = _read(Path(source).expanduser()) if isinstance(source, str | os.PathLike) else _adopt(source)
+    if not len(rows):
+        raise UsageError(f"{source if isinstance(source, str | os.PathLike) else 'tasks'} has no rows")
+    return rows
+
+
+def _adopt(source: Any) -> Sequence[Any]:
+    if isinstance(source, Mapping):
+        raise UsageError(f"tasks must be rows, not a dict of {', '.join(map(str, source))}: pick one split")
+    if isinstance(source, Sequence):
+        return source
+    if hasattr(source, "iloc"):
+        return source.to_dict("records")
+    if hasattr(source, "__len__") and hasattr(source, "__getitem__"):
+        return Rows(len(source), source.__getitem__)
+    if isinstance(source, Iterable):
+        return list(source)
+    raise UsageError(f"tasks must be a file or a sequence of rows, not {type(source).__name__}")
+
+
+def _read(path: Path) -> Sequence[Any]:
+    readers = {
+        ".jsonl": _jsonl,
+        ".ndjson": _jsonl,
+        ".json": _json,
+        ".csv": _table,
+        ".tsv": _table,
+        ".parquet": _parquet,
+    }
+    if not path.is_file():
+        raise UsageError(f"there is no task file {path}")
+    if path.suffix.lower() not in readers:
+        raise UsageError(f"{path}: a task file ends in one of {', '.join(readers)}")
+    return readers[path.suffix.lower()](path)
+
+
+def read_text(path: Path) -> str:
+    """A UTF-8 file's text, without byte-order mark."""
+    try:
+        return codecs.decode(path.read_bytes(), "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8") from None
+
+
+def _jsonl(path: Path) -> Sequence[Any]:
+    return _json_lines(path, read_text(path))
+
+
+def _json_lines(path: Path, text: str) -> Sequence[Any]:
+    lines, decode = [], json.JSONDecoder().decode
+    # Every line is checked now: a bad one must not stop a run hours in.
+    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+        if line and not line.isspace():
+            try:
+                row = decode(line)
+            except json.JSONDecodeError as error:
+                raise UsageError(
+                    f"{path}, line {number}, column {error.colno}: {error.msg}; each line must be one JSON object"
+                ) from None
+            if not isinstance(row, dict | str):
+                raise UsageError(
+                    f"{path}, line {number}: each line must be one JSON object, not a {type(row).__name__}"
+                )
+            lines.append(line)
+    return Rows(len(lines), lambda at: decode(lines[at]))
+
+
+def _json(path: Path) -> Sequence[Any]:
+    text = read_text(path)
+    try:
+        rows = json.loads(text)
+    except json.JSONDecodeError as error:
+        if error.msg == "Extra data":  # `datasets` writes JSON lines under this suffix.
+            return _json_lines(path, text)
+        raise UsageError(f"{path}, line {error.lineno}, column {error.colno}: {error.msg}") from None
+    if not isinstance(rows, list):
+        raise UsageError(f"{path} must hold a list of tasks, not one {type(rows).__name__}")
+    return rows
+
+
+def _parquet(path: Path) -> Sequence[Any]:
+    try:
+        table = require("pyarrow.parquet", "parquet").read_table(path)
+    except UsageError:
+        raise
+    except (OSError, ValueError) as error:
+        raise UsageError(f"{path} is not a Parquet file: {error}") from None
+    return Rows(len(table), lambda at: table.slice(at, 1).to_pylist()[0])
+
+
+def _table(path: Path) -> Sequence[Any]:
+    """A table's rows as dicts of strings, so that `007` stays `007`. Titles above the header are skipped."""
+    text = read_text(path)
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    delimiter, width = _layout(text, "\t" if path.suffix.lower() == ".tsv" else ",;\t|")
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+    names: list[str] = []
+    rows: list[tuple[str, ...]] = []
+    line = 1
+    try:
+        for cells in reader:
+            if names and len(cells) == len(names) and cells[0].strip():
+                rows.append(tuple(cells))
+            elif filled := _filled(cells):
+                if not names:
+                    if filled >= min(width, 2) and len(cells) >= width:
+                        names = _names(cells, f"{path}, line {line}")
+                elif len(cells) < len(names) or _filled(cells[len(names) :]):
+                    raise UsageError(
+                        f"{path}, line {line}: {len(cells)} cells under a header of {len(names)} ({', '.join(names)}); "
+                        f"a cell that holds {delimiter!r} must be in double quotes"
+                    )
+                else:
+                    rows.append(tuple(cells))
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise UsageError(f"{path}, line {line}: {error}; check the double quotes") from None
+    return Rows(len(rows), lambda at: dict(zip(names, rows[at], strict=False)))
+
+
+def _layout(text: str, delimiters: str) -> tuple[str, int]:
+    """The delimiter that splits the first rows most evenly, and the usual number of cells."""
+    best = (0.0, delimiters[0], 1)
+    for delimiter in delimiters:
+        head = itertools.islice(csv.reader(io.StringIO(text[:1_000_000], newline=""), delimiter=delimiter), _HEAD)
+        widths = [len("".join("x" if cell.strip() else " " for cell in row).rstrip()) for row in head if _filled(row)]
+        for width, count in Counter(widths).items():
+            if width > 1 and count / len(widths) > best[0]:
+                best = (count / len(widths), delimiter, width)
+    return best[1:]
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _names(cells: list[str], where: str) -> list[str]:
+    names = [cell.strip() for cell in cells]
+    while not names[-1]:
+        names.pop()
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise UsageError(f"{where}: the header has {count} columns named {name!r}")
+    return names
