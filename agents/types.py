@@ -1,9 +1,11 @@
 """The vocabulary of agents. Read this file first."""
 
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
-from ..envs import Action, Message
+from ..envs import Action, Message, ToolCall
 
 
 @dataclass(slots=True)
@@ -25,6 +27,13 @@ class TokenSequence:
         """The number of tokens before the first reply."""
         return next((at for at, turn in enumerate(self.turns) if turn >= 0), len(self.tokens))
 
+    def append(self, token: int, sampled: int, logprob: float, turn: int) -> None:
+        """Append one token of a reply."""
+        self.tokens.append(token)
+        self.mask.append(sampled)
+        self.logprobs.append(logprob)
+        self.turns.append(turn)
+
     def feed(self, tokens: list[int]) -> None:
         """Append context that the model did not write."""
         self.tokens += tokens
@@ -40,6 +49,10 @@ class Transcript:
     sequences: list[TokenSequence] = field(default_factory=list)
     text: str = ""
     """What the last sequence spells."""
+
+    def begin(self) -> TokenSequence:
+        self.sequences.append(sequence := TokenSequence())
+        return sequence
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +93,8 @@ class Reply:
     action: Action
     message: Message
     """The assistant's message. It replaces the last of the request's messages if that was open."""
+    text: str | None = None
+    """The reply as it was written, if the message holds it taken apart. A reply that stays open goes on from this."""
 
 
 class ContextFullError(Exception):
@@ -96,3 +111,21 @@ class Agent(Protocol):
     async def reply(self, request: Request) -> Reply | str:
         """Play one turn. A plain string is both the action and the message."""
         ...
+
+
+def assistant_message(content: str, calls: Sequence[ToolCall] = (), arguments_as_text: bool = False) -> Message:
+    message: Message = {"role": "assistant", "content": content}
+    for call in calls:
+        arguments = json.dumps(call.arguments, ensure_ascii=False) if arguments_as_text else call.arguments
+        function = {"name": call.name, "arguments": arguments}
+        message.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
+    return message
+
+
+def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """The length of the longest prefix of both."""
+    low, high = 0, min(len(first), len(second))
+    while low < high:  # bisecting compares slices in C
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle - 1)
+    return low

@@ -1,10 +1,11 @@
 """An episode: all that happened in one game, and all that is needed to train on it later."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import compress, count
+from typing import Any, Literal, Self
 
 from ..agents import TokenSequence
-from ..envs import End, Message, Stop, ToolCall
+from ..envs import Action, End, Message, Stop, ToolCall
 
 
 @dataclass(slots=True)
@@ -21,6 +22,10 @@ class Turn:
     """Equal for turns that were played from the same state: a hash of `info["state"]`, else of the observation."""
     observation_cut: bool = False
     """Whether `max_obs_length` cut the observation that followed."""
+
+    @classmethod
+    def of(cls, action: Action, state: str = "") -> Self:
+        return cls(str(action), 0.0, action.stop, {}, action.reasoning, action.tool_calls, state)
 
 
 @dataclass(slots=True)
@@ -54,3 +59,31 @@ class Episode:
     def success(self) -> bool | None:
         """The environment's last word on `success`, if it had one."""
         return next((bool(turn.info["success"]) for turn in reversed(self.turns) if "success" in turn.info), None)
+
+    def add_reward(self, reward: float) -> None:
+        """Pay a finished episode more, on its last turn."""
+        self.reward = (self.reward or 0.0) + reward
+        if self.turns:
+            self.turns[-1].reward += reward
+
+    def fail(self, error: str, end: Literal["error", "timeout"] = "error") -> None:
+        self.reward, self.end, self.error = None, end, error
+
+
+def token_rewards(episode: Episode) -> list[list[float]]:
+    """For each sequence and token, its reward: a turn's lies on its last sampled token.
+
+    A turn without one gives its reward to the sampled token before it, or failing that to the first after it.
+    """
+    rewards = [[0.0] * len(sequence.tokens) for sequence in episode.sequences]
+    sampled = [
+        (sequence.turns[at], row, at)
+        for row, sequence in enumerate(episode.sequences)
+        for at in compress(count(), sequence.mask)
+    ]
+    if sampled:
+        last, (_, row, at) = {turn: (row, at) for turn, row, at in sampled}, sampled[0]
+        for number, turn in enumerate(episode.turns):
+            row, at = last.get(number, (row, at))
+            rewards[row][at] += turn.reward
+    return rewards

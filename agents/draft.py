@@ -1,0 +1,109 @@
+"""A reply while it is being written: what may come next, and when it ends. Every sampler fills in drafts."""
+
+import random
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
+from typing import Protocol
+
+from ..envs import Stop
+from .types import Request, TokenSequence
+
+
+class Choices:
+    """The legal replies that share their first `depth` tokens: a trie that unfolds only where it is walked."""
+
+    def __init__(self, options: list[tuple[list[int], str]], depth: int = 0) -> None:
+        """`options` are sorted pairs of tokens and text; no option's tokens are a prefix of another's."""
+        self.options, self.depth = options, depth
+        self._children: dict[int, Choices] = {}
+
+    @cached_property
+    def legal(self) -> tuple[int, ...]:
+        """The tokens that may come next; none once a choice is complete."""
+        return tuple(dict.fromkeys(tokens[self.depth] for tokens, _ in self.options if len(tokens) > self.depth))
+
+    @cached_property
+    def longest(self) -> int:
+        return max(len(tokens) for tokens, _ in self.options)
+
+    def after(self, token: int) -> "Choices":
+        if token not in self._children:
+            first, last = (bisect_left(self.options, t, key=lambda o: o[0][self.depth]) for t in (token, token + 1))
+            self._children[token] = Choices(self.options[first:last], self.depth + 1)
+        return self._children[token]
+
+
+class Draft:
+    """Appends one reply to `sequence`. Tokens that leave no choice are appended at once, so samplers just feed them."""
+
+    def __init__(
+        self,
+        request: Request,
+        sequence: TokenSequence,
+        end_ids: Collection[int],
+        decode: Callable[[list[int]], str],
+        max_tokens: int,
+        stop_sequences: Sequence[str] = (),
+        choices: Choices | None = None,
+        successors: Callable[[int], tuple[int, ...] | None] | None = None,
+    ) -> None:
+        self.request, self.sequence, self.tokens = request, sequence, sequence.tokens
+        self.end_ids, self.max_tokens, self.stop_sequences, self.choices = end_ids, max_tokens, stop_sequences, choices
+        self.start = len(self.tokens)
+        self.random = random.Random(f"{request.seed} {choices is None}")
+        self.stop: Stop | None = None
+        self.legal: tuple[int, ...] | None = None
+        """The tokens that may be sampled next; None is all."""
+        self._decode, self._successors = decode, successors
+        self._tail = max((len(stop.encode()) for stop in stop_sequences), default=0)
+        self._feed_forced()
+
+    @property
+    def reply(self) -> list[int]:
+        return self.tokens[self.start :]
+
+    def accept(self, token: int, logprob: float) -> None:
+        """Take a sampled token."""
+        if self.legal is not None:
+            self.sequence.legal[len(self.tokens)] = self.legal
+        self._append(token, 1, logprob)
+        self._feed_forced()
+
+    def _feed_forced(self) -> None:
+        while not self.stop:
+            if self.choices:
+                self.legal = self.choices.legal
+            elif self._successors:
+                self.legal = self._successors(self.tokens[-1])
+            if self.legal is None or len(self.legal) > 1:
+                return
+            self._append(self.legal[0], 0, 0.0)
+
+    def _append(self, token: int, sampled: int, logprob: float) -> None:
+        self.sequence.append(token, sampled, logprob, self.request.turn)
+        if self.choices:
+            self.choices = self.choices.after(token)
+            self.stop = None if self.choices.legal else "choice"
+        elif token in self.end_ids:
+            self.stop = "eos"
+        elif self._tail and self._completes_stop_sequence():
+            self.stop = "stop_sequence"
+        elif len(self.tokens) - self.start >= self.max_tokens:
+            self.stop = "length"
+
+    def _completes_stop_sequence(self) -> bool:
+        tail = self._decode(self.tokens[max(self.start, len(self.tokens) - self._tail) :])
+        return any(stop in tail for stop in self.stop_sequences)
+
+
+class Sampler(Protocol):
+    """Whatever fills in drafts. It is entered for the length of each rollout, and starts from the current weights."""
+
+    def __enter__(self) -> object: ...
+
+    def __exit__(self, *error: object) -> None: ...
+
+    async def complete(self, draft: Draft) -> None:
+        """Sample until `draft.stop` is set."""
+        ...

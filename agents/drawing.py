@@ -1,0 +1,72 @@
+"""From hidden states to tokens. Each draft draws from its own random stream, so batching never changes its reply."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..envs import UsageError
+from .draft import Draft
+from .network import Network, legal_columns
+from .types import Sampling
+
+Guide = Callable[[Tensor, Tensor], Tensor]
+"""Changes the logits that are sampled from.  logits [N, V], hidden states [N, H] -> [N, V]"""
+
+_BLOCK = 256
+
+
+def draw(network: Network, hidden: Tensor, drafts: list[Draft], guide: Guide | None = None) -> None:
+    """Give each draft its next token, from the hidden state [N, H] of its last one."""
+    alike: dict[tuple[Sampling, bool], list[int]] = defaultdict(list)
+    for row, draft in enumerate(drafts):
+        alike[draft.request.sampling, draft.legal is None].append(row)
+    for (sampling, free), rows in alike.items():
+        some, states = [drafts[row] for row in rows], hidden if len(alike) == 1 else hidden[rows]
+        columns, forbidden = (None, None) if free else legal_columns([d.legal or () for d in some], hidden.device)
+        if guide is None:
+            logits = network.logits(states, columns)
+        else:
+            logits = guide(network.logits(states), states)[:, slice(None) if columns is None else columns]
+        if forbidden is not None:
+            logits = logits.masked_fill(forbidden, -math.inf)
+        uniform = torch.tensor([draft.random.random() for draft in some], dtype=torch.float64)
+        picks, logprobs = sample(logits, uniform.to(hidden.device), sampling)
+        tokens = picks if columns is None else columns[picks]
+        for draft, token, logprob in zip(some, tokens.tolist(), logprobs.tolist(), strict=True):
+            if not math.isfinite(logprob):
+                raise UsageError("the model's logits are not finite: its weights are broken, or training has diverged")
+            draft.accept(token, logprob)
+
+
+def sample(logits: Tensor, uniform: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    """A column of each row, and its log-prob. Greedy picks get theirs at temperature 1.  [N, C], [N] -> [N], [N]"""
+    if sampling.temperature == 0:
+        logprobs, picks = logits.log_softmax(1).max(1)
+        return picks, logprobs
+    if sampling.temperature != 1:
+        logits = logits / sampling.temperature
+    if 0 < sampling.top_k < logits.shape[1]:
+        logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[:, -1:], -math.inf)
+    if sampling.top_p < 1:
+        ranked = logits.sort(1, descending=True).values
+        last = (ranked.softmax(1).cumsum(1)[:, :-1] < sampling.top_p).sum(1, keepdim=True)
+        logits = logits.masked_fill(logits < ranked.gather(1, last), -math.inf)
+    probabilities = logits.softmax(1)
+    # Invert the distribution function in two levels, since a running sum over a whole vocabulary is slow.
+    if spare := -logits.shape[1] % _BLOCK:
+        probabilities = torch.nn.functional.pad(probabilities, (0, spare))
+    blocks, rows = probabilities.view(len(logits), -1, _BLOCK), torch.arange(len(logits), device=logits.device)
+    block, uniform = _invert(blocks.sum(2), uniform)
+    picks = (block * _BLOCK + _invert(blocks[rows, block], uniform)[0]).clamp_max(logits.shape[1] - 1)
+    return picks, probabilities[rows, picks].log()
+
+
+def _invert(weights: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
+    """The column in whose share each uniform number falls, and how far into that share.  [N, C], [N] -> [N], [N]"""
+    upper = weights.cumsum(1, dtype=torch.float64)
+    point = uniform[:, None].clamp(0, 1 - 1e-12) * upper[:, -1:]
+    column = torch.searchsorted(upper, point, right=True).clamp_max(weights.shape[1] - 1)
+    return column[:, 0], (1 - (upper.gather(1, column) - point) / weights.gather(1, column))[:, 0]

@@ -1,0 +1,43 @@
+"""Sampling through an object with MemGen's `generate(input_ids, attention_mask, generation_config)`.
+
+It returns the prompt with its continuation, and no log-probs, so its episodes record 0 for them.
+"""
+
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from ..envs import UsageError
+from .chat import Chat
+from .draft import Draft
+from .plain import pad
+
+
+class GenerateStepper:
+    def __init__(self, actor: Any, chat: Chat) -> None:
+        self.actor, self.chat = actor, chat
+
+    def step(self, drafts: list[Draft]) -> None:
+        request, pad_id = drafts[0].request, self.chat.pad_id
+        drafts = [draft for draft in drafts if draft.request.sampling == request.sampling]
+        if any(draft.legal is not None for draft in drafts):
+            raise UsageError("an agent that only has `generate` cannot keep to choices: load its transformers model")
+        device = getattr(self.actor, "device", torch.device("cpu"))
+        ids, mask = pad([draft.tokens for draft in drafts], "left", device, pad_id)
+        sampling = request.sampling
+        drawing = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k}
+        config: Any = GenerationConfig(
+            max_new_tokens=max(draft.max_tokens - len(draft.reply) for draft in drafts),
+            pad_token_id=pad_id,
+            eos_token_id=sorted(self.chat.end_ids),
+            do_sample=sampling.temperature > 0,
+            **(drawing if sampling.temperature else {}),
+        )
+        config.weaver_do_sample, config.trigger_do_sample = config.do_sample, False
+        output = self.actor.generate(input_ids=ids, attention_mask=mask, generation_config=config)
+        for draft, reply in zip(drafts, output[:, ids.shape[1] :].tolist(), strict=True):
+            for token in reply:
+                if not draft.stop:
+                    draft.accept(token, 0.0)
+            draft.stop = draft.stop or "length"

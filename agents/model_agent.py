@@ -1,0 +1,70 @@
+"""A transformers model in this process, as an agent: one set of weights to sample from and to train."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .attention import ATTENTION
+from .chat import Chat
+from .drawing import Guide
+from .engine import Engine, Stepper
+from .hardware import free_memory, reuse_freed_memory
+from .network import Network
+from .plain import PlainStepper
+from .probe import probe
+from .runner import Runner
+from .scheduler import Scheduler
+from .token_agent import TokenAgent
+
+_MOST_SLOTS = 1 << 22
+
+
+class ModelAgent(TokenAgent):
+    def __init__(
+        self,
+        model: Any,
+        chat: Chat,
+        dtype: torch.dtype,
+        memory_fraction: float = 0.8,
+        plain: bool = False,
+        pool_tokens: int | None = None,
+    ) -> None:
+        reuse_freed_memory()
+        self.model = model
+        """The stock model. It holds the master weights, which an optimizer may step between rollouts."""
+        self.dtype, self.memory_fraction, self.pool_tokens = dtype, memory_fraction, pool_tokens
+        self.guide: Guide | None = None
+        self.traits = probe(model, plain)
+        limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        super().__init__(chat, Engine(self._start, self._stamp), limit)
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    @property
+    def fast(self) -> bool:
+        return self.traits.why_plain is None
+
+    @property
+    def path(self) -> str:
+        """A line that says how the model is run."""
+        how = "fast path" if self.fast else f"plain path, because {self.traits.why_plain}"
+        return f"{str(self.dtype).removeprefix('torch.')} on {self.device}, {how}"
+
+    def network(self, model: Any = None, frozen: bool = False) -> Network:
+        """The agent's model, or another of its architecture, set up for the chosen path."""
+        model = self.model if model is None else model
+        return Network(model, self.dtype, self.traits.rule, ATTENTION if self.fast else None, frozen)
+
+    def _start(self) -> Stepper:
+        network = self.network(frozen=True)
+        if not self.fast:
+            return PlainStepper(network, self.traits.cached, self.guide)
+        fits = int(free_memory(self.device) * self.memory_fraction) // (self.traits.slot_size * self.dtype.itemsize)
+        return Scheduler(Runner(network, self.pool_tokens or min(fits, _MOST_SLOTS)), self.guide)
+
+    def _stamp(self) -> Callable[[], object]:
+        weights = [weight for weight in self.model.parameters() if weight.requires_grad]
+        return lambda: (self.version, sum(weight._version for weight in weights))

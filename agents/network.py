@@ -1,0 +1,84 @@
+"""A language model cut in two: a body that gives hidden states, and a head that runs only where logits are needed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .view import freeze, masters, view
+
+
+@dataclass(frozen=True)
+class LogitRule:
+    """What a model does after its output layer: `cap * tanh(scale * x / cap) + offset`."""
+
+    scale: float = 1.0
+    cap: float | None = None
+    offset: Tensor | None = None
+
+    def __call__(self, logits: Tensor, columns: Tensor | None = None) -> Tensor:
+        if self.scale != 1:
+            logits = logits * self.scale
+        if self.cap is not None:
+            logits = torch.tanh(logits / self.cap) * self.cap
+        if self.offset is not None:
+            logits = logits + (self.offset if columns is None else self.offset[columns])
+        return logits
+
+
+class Network:
+    """A view of a model whose forward pass stops at the output layer. `frozen` ones cannot be trained through."""
+
+    def __init__(
+        self, model: Any, dtype: torch.dtype, rule: LogitRule, attention: str | None = None, frozen: bool = False
+    ) -> None:
+        self.model, self.dtype, self.rule = view(model, dtype, attention), dtype, rule
+        if frozen:
+            freeze(self.model)
+        self.head: nn.Module = self.model.get_output_embeddings()
+        self.vocabulary, self.width = next(p for p in masters(self._output_layer).values()).shape
+        self.device: torch.device = masters(self._output_layer)["weight"].device
+        self.project = self.head.forward
+        seen = self._seen = list[Tensor]()
+        vocabulary = self.vocabulary
+
+        def stop_here(hidden: Tensor) -> Tensor:
+            seen.append(hidden)
+            return hidden.new_empty(len(hidden), 0, vocabulary)
+
+        self.head.forward = stop_here
+
+    @property
+    def _output_layer(self) -> nn.Module:
+        return next(module for module in self.head.modules() if isinstance(module, nn.Linear))
+
+    def body(self, **inputs: Any) -> tuple[Tensor, Any]:
+        """The stock forward pass, up to the output layer.  -> hidden states [B, T, H], the rest of its output"""
+        output = self.model(**inputs)
+        return self._seen.pop(), output
+
+    def logits(self, hidden: Tensor, columns: Tensor | None = None) -> Tensor:
+        """Logits in float32, of all tokens or of some.  [N, H], [C] -> [N, V] or [N, C]"""
+        if columns is None:
+            logits = self.project(hidden)
+        elif type(self.head) is nn.Linear:
+            weight, bias = (None if p is None else p[columns].to(hidden.dtype) for p in masters(self.head).values())
+            assert weight is not None
+            logits = nn.functional.linear(hidden, weight, bias)
+        else:
+            logits = self.project(hidden)[:, columns]
+        return self.rule(logits.float(), columns)
+
+
+def legal_columns(legal: Sequence[tuple[int, ...]], device: torch.device) -> tuple[Tensor, Tensor]:
+    """The tokens that any row may take, in order, and which of them each row may not.  -> [C], [N, C]"""
+    distinct = {id(tokens): tokens for tokens in legal}
+    row_of = {key: row for row, key in enumerate(distinct)}
+    columns, where = np.unique(np.concatenate(list(distinct.values())), return_inverse=True)
+    forbidden = np.ones((len(distinct), len(columns)), dtype=bool)
+    forbidden[np.repeat(np.arange(len(distinct)), [len(tokens) for tokens in distinct.values()]), where] = False
+    rows = torch.tensor([row_of[id(tokens)] for tokens in legal], device=device)
+    return torch.from_numpy(columns).to(device), torch.from_numpy(forbidden).to(device)[rows]

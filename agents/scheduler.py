@@ -1,0 +1,63 @@
+"""The built-in sampler: each step is one flat batch of the uncached tokens of every draft that is waiting.
+
+The oldest draft is always served, so a pool that holds one context is enough to finish.
+"""
+
+from weakref import WeakKeyDictionary
+
+from ..envs import UsageError
+from .attention import Run
+from .cache import Path, PrefixCache
+from .draft import Draft
+from .drawing import Guide, draw
+from .runner import Runner
+from .types import TokenSequence, Transcript
+
+
+class Scheduler:
+    def __init__(self, runner: Runner, guide: Guide | None = None) -> None:
+        self.runner, self.guide = runner, guide
+        self.cache = PrefixCache(runner.capacity)
+        self._paths: WeakKeyDictionary[Transcript, tuple[TokenSequence, Path]] = WeakKeyDictionary()
+        """An episode's slots are held between its turns, and let go when its transcript is."""
+
+    def step(self, drafts: list[Draft]) -> None:
+        """Advance as many of `drafts`, oldest first, as one pass has room for."""
+        paths = [self._path(draft) for draft in drafts]
+        tokens: list[int] = []
+        runs: list[Run] = []
+        row_of: dict[int, int] = {}  # the slot at the end of each run -> its row in the batch
+        ready: list[Draft] = []
+        rows: list[int] = []
+        for index, (draft, path) in enumerate(zip(drafts, paths, strict=True)):
+            room = self.runner.max_tokens - len(tokens)
+            if not room:
+                break
+            self.cache.match(path, draft.tokens)
+            missing = len(draft.tokens) - path.length
+            if not (self.cache.has(missing) or self.cache.reserve(missing, paths[: index + 1], paths[index + 1 :])):
+                if index:
+                    break
+                raise UsageError(
+                    f"a context of {len(draft.tokens)} tokens does not fit the sampler's pool of "
+                    f"{self.cache.capacity}: lower max_prompt_length, or raise memory_fraction"
+                )
+            if missing:
+                fed = draft.tokens[path.length : path.length + room]
+                self.cache.extend(path, fed)
+            else:  # only keys are cached, so the last token is run again unless this pass already has it
+                fed = [] if path.last in row_of else draft.tokens[-1:]
+            if fed:
+                tokens += fed
+                runs.append(Run(path.slots, len(fed)))
+                row_of[path.last] = len(tokens) - 1
+            if path.length == len(draft.tokens):
+                ready.append(draft)
+                rows.append(row_of[path.last])
+        draw(self.runner.network, self.runner.forward(tokens, runs, rows), ready, self.guide)
+
+    def _path(self, draft: Draft) -> Path:
+        held = self._paths.get(draft.request.transcript)
+        if held is None or held[0] is not draft.sequence:
+            held = self._paths[draft.request.transcript] = draft.sequence, self.cache.new_path()
+        return held[1]

@@ -1,0 +1,38 @@
+"""Sequences packed depth-first into a prefix tree, in which a shared token appears once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from .attention import Run, run_flat
+from .network import Network
+from .tiles import TiledAttention
+from .types import common_length
+
+
+@dataclass
+class Tree:
+    tokens: list[int]
+    runs: list[Run]
+    """A run's slots are indices into `tokens`."""
+    paths: list[np.ndarray]
+    """For each sequence, where each of its tokens lies."""
+
+    @classmethod
+    def pack(cls, sequences: Sequence[list[int]]) -> "Tree":
+        path, before = np.empty(0, np.int64), []
+        tree = cls([], [], [path] * len(sequences))
+        for index in sorted(range(len(sequences)), key=sequences.__getitem__):
+            tokens, shared = sequences[index], common_length(before, sequences[index])
+            if new := len(tokens) - shared:
+                path = np.concatenate([path[:shared], np.arange(len(tree.tokens), len(tree.tokens) + new)])
+                tree.tokens += tokens[shared:]
+                tree.runs.append(Run(path, new))
+            tree.paths[index], before = path, tokens
+        return tree
+
+    def hidden(self, network: Network) -> Tensor:
+        """The final hidden state of each token.  -> [T, H]"""
+        return run_flat(network, self.tokens, self.runs, TiledAttention(self.runs, network.device))

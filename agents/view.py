@@ -1,0 +1,102 @@
+"""Views of a stock transformers model: the same weights, run in our precision and with our attention.
+
+A view is a shallow copy of the module tree, so the user's model is never changed, and dropout is always off.
+"""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+
+class _Cast(Mapping[str, Tensor | None]):
+    """A module's parameters, cast whenever they are read. Gradients flow back to the masters."""
+
+    def __init__(self, masters: Mapping[str, Tensor | None], dtype: torch.dtype) -> None:
+        self.masters, self.dtype = masters, dtype
+
+    def __getitem__(self, name: str) -> Tensor | None:
+        master = self.masters[name]
+        return master.to(self.dtype) if master is not None and master.is_floating_point() else master
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.masters
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.masters)
+
+    def __len__(self) -> int:
+        return len(self.masters)
+
+
+def unwrap(model: Any) -> Any:
+    """The transformers model inside a peft wrapper. Its layers hold the adapters."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def view(model: Any, dtype: torch.dtype, attention: str | None = None) -> Any:
+    """A view of `model` that computes in `dtype` from its current weights, with the named attention function."""
+    model = unwrap(model)
+    exact = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    configs: dict[int, Any] = {}
+
+    def clone(module: nn.Module, path: str) -> nn.Module:
+        twin = object.__new__(type(module))
+        state = twin.__dict__
+        state.update(module.__dict__, training=False, _buffers=dict(module._buffers))
+        state["_forward_hooks"] = copy.copy(module._forward_hooks)
+        state["_modules"] = {
+            name: None if child is None else clone(child, f"{path}.{name}") for name, child in module._modules.items()
+        }
+        if isinstance(module, nn.Embedding):  # cast the rows looked up, not the table
+            twin.register_forward_hook(lambda _module, _inputs, rows: rows.to(dtype))
+        elif not any(name in path for name in exact):
+            state["_parameters"] = _Cast(module._parameters, dtype)
+        if attention and isinstance(config := state.get("config"), PreTrainedConfig):
+            if id(config) not in configs:
+                configs[id(config)] = copy.copy(config)
+                configs[id(config)]._attn_implementation_internal = attention
+            state["config"] = configs[id(config)]
+        return twin
+
+    return clone(model, "")
+
+
+def masters(module: nn.Module) -> Mapping[str, Any]:
+    """The uncast parameters behind one module of a view."""
+    parameters = module._parameters
+    return parameters.masters if isinstance(parameters, _Cast) else parameters
+
+
+def freeze(model: nn.Module) -> None:
+    """Make a view quick to sample from: each weight is cast once and, on a CPU, laid out for its matrix kernels."""
+    for module in model.modules():
+        weight = masters(module).get("weight")
+        if type(module) is nn.Linear and weight is not None and _worth_packing(weight):
+            module.forward = _PackedLinear(module._parameters)
+        else:
+            module.__dict__["_parameters"] = dict(module._parameters)
+            module.__dict__.update(module._parameters)  # plain attributes are found without `__getattr__`
+        module.__dict__.update(module._modules)
+
+
+def _worth_packing(weight: Tensor) -> bool:
+    return weight.is_cpu and torch.backends.mkldnn.is_available() and min(weight.shape) >= 128
+
+
+class _PackedLinear:
+    """`nn.Linear.forward` on oneDNN's blocked layout, which is twice as fast for the few rows of a decode step."""
+
+    def __init__(self, parameters: Mapping[str, Any]) -> None:
+        self.parameters, self.bias = parameters, parameters["bias"]
+        self.weight: Tensor | None = None
+
+    def __call__(self, input: Tensor) -> Tensor:
+        if input.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            return nn.functional.linear(input, self.parameters["weight"], self.bias)
+        if self.weight is None:  # on first use: with `choices`, the head is never needed whole
+            self.weight = torch.ops.mkldnn._reorder_linear_weight(self.parameters["weight"], 32)
+        return torch.ops.mkldnn._linear_pointwise.default(input, self.weight, self.bias, "none", [], "")

@@ -1,0 +1,74 @@
+"""Run a rollout on an event loop of its own, so that it works from plain code and inside a notebook's loop alike."""
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from concurrent.futures import Future
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_DONE: Any = object()
+
+
+def iterate(produce: Callable[[Callable[[T], Awaitable[None]]], Coroutine[Any, Any, None]], ahead: int) -> Generator[T]:
+    """Yield what `produce` emits, letting it run at most `ahead` items ahead.
+
+    If the consumer stops, by Ctrl-C too, the producer is cancelled and has cleaned up before this returns.
+    """
+    items: SimpleQueue[T] = SimpleQueue()
+    loop, room = asyncio.new_event_loop(), asyncio.Semaphore(ahead)
+
+    async def emit(item: T) -> None:
+        await room.acquire()
+        items.put(item)
+
+    task = loop.create_task(produce(emit))
+
+    def serve() -> None:
+        try:
+            with suppress(BaseException):  # the consumer raises it, from `task.result`
+                loop.run_until_complete(task)
+            loop.run_until_complete(loop.shutdown_asyncgens())
+        finally:
+            loop.close()
+            items.put(_DONE)
+
+    def tell(callback: Callable[[], object]) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(callback)
+
+    thread = threading.Thread(target=serve, name="turngym-rollout", daemon=True)
+    thread.start()
+    try:
+        while (item := items.get()) is not _DONE:
+            yield item
+            tell(room.release)
+        task.result()
+    finally:
+        tell(task.cancel)
+        thread.join()
+
+
+def wait_for(work: Coroutine[Any, Any, T]) -> T:
+    async def produce(emit: Callable[[T], Awaitable[None]]) -> None:
+        await emit(await work)
+
+    (result,) = iterate(produce, 1)
+    return result
+
+
+def in_thread(function: Callable[..., T], *arguments: Any) -> Awaitable[T]:
+    """Like `asyncio.to_thread`, but a call that hangs cannot keep the program from exiting."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def call() -> None:
+        try:
+            future.set_result(function(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return asyncio.wrap_future(future)

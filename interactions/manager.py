@@ -1,0 +1,208 @@
+"""`InteractionManager`: plays an agent against environments, many episodes at a time, none waiting for another."""
+
+import asyncio
+import random
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, ExitStack
+from functools import partial
+from itertools import count
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+
+from ..agents import Agent, Sampling
+from ..envs import EnvPool, Isolation, UsageError, load_object, load_tasks
+from .background import iterate, wait_for
+from .config import InteractionConfig
+from .episode import Episode
+from .files import EpisodeWriter, step_file
+from .judging import add_group_reward
+from .play import Player
+from .schedule import derive, task_row, task_seed
+
+if TYPE_CHECKING:
+    from .batch import InteractionDataProto
+
+_IN_FLIGHT = 512
+
+Emit = Callable[[Episode], Awaitable[None]]
+
+
+class RolloutOptions(TypedDict, total=False):
+    groups: int | Sequence[int]
+    """How many groups to play (1), or their numbers."""
+    group_size: int
+    """Episodes of each task (1)."""
+    seed: int | None
+    """Decides tasks and samples. Without it, each rollout has new ones."""
+    tasks: Any
+    env_args: Mapping[str, Any] | None
+    env_isolation: Isolation
+    max_envs: int | None
+    group_reward: Callable[[list[Episode]], Any] | str | None
+    step: int | None
+    """Names the episodes and their file. Without it, rollouts are numbered."""
+    first_task: int
+    """Group g plays task number `first_task + g` of the stream that the seed decides."""
+
+
+class InteractionManager:
+    def __init__(self, agent: Agent, config: InteractionConfig | None = None, is_validation: bool = False) -> None:
+        if not isinstance(agent, Agent):
+            raise UsageError(f"a {type(agent).__name__} is not an agent: make one with load_agent(model, tokenizer)")
+        self.agent, self.config, self.is_validation = agent, config or InteractionConfig(), is_validation
+        self._random = random.Random(random.getrandbits(64))
+        self._steps = count()
+
+    def rollout(self, env: Any, **options: Unpack[RolloutOptions]) -> list[Episode]:
+        """Play groups of episodes, and return them in order. `env` may be an `EnvPool`, which is then left open."""
+        return wait_for(self.arollout(env, **options))
+
+    async def arollout(self, env: Any, **options: Unpack[RolloutOptions]) -> list[Episode]:
+        episodes: list[Episode] = []
+
+        async def keep(episode: Episode) -> None:
+            episodes.append(episode)
+
+        await self._rollout(env, keep, **options)
+        return sorted(episodes, key=lambda episode: (episode.group, len(episode.id), episode.id))
+
+    def iter_rollout(self, env: Any, **options: Unpack[RolloutOptions]) -> Generator[Episode]:
+        """Yield episodes as they end, holding only those in flight."""
+        return iterate(lambda emit: self._rollout(env, emit, **options), self.config.batch_size or _IN_FLIGHT)
+
+    def collate(self, episodes: Sequence[Episode]) -> "InteractionDataProto":
+        """The padded batch, with a row for each sequence of the episodes that did not fail."""
+        from .batch import collate
+
+        chat = getattr(self.agent, "chat", None)
+        return collate(episodes, chat.pad_id if chat else 0)
+
+    def run_agent_loop(self, gen_batch: "InteractionDataProto") -> "InteractionDataProto":
+        """Play the instances in `no_tensor_batch["envs"]`, or without them one turn from `input_ids`, and collate."""
+        envs, player, step = gen_batch.no_tensor_batch.get("envs"), self._player(), self._next_step()
+        seed = self._random.getrandbits(63)
+        if envs is not None:
+            openings = gen_batch.no_tensor_batch.get("init_prompts") or [None] * len(envs)
+            if len(openings) != len(envs) or len({id(env) for env in envs}) < len(envs):
+                raise UsageError("each row needs an environment instance of its own, and one entry in init_prompts")
+            inputs = [(EnvPool.borrowing(env), opening) for env, opening in zip(envs, openings, strict=True)]
+        elif {"input_ids", "attention_mask"} <= gen_batch.batch.keys():
+            rows = zip(gen_batch.batch["input_ids"], gen_batch.batch["attention_mask"], strict=True)
+            inputs = [(None, ids[mask.bool()].tolist()) for ids, mask in rows]
+        else:
+            raise UsageError("run_agent_loop needs `envs` in no_tensor_batch, or input_ids and attention_mask in batch")
+        episodes = [self._episode(player, step, row, 0) for row in range(len(inputs))]
+
+        async def play(episode: Episode, pool: EnvPool | None, opening: Any) -> list[Episode]:
+            if pool is None:
+                await player.play_prompt(episode, opening, derive(seed, episode.group))
+            else:
+                async with pool.lease() as instance:
+                    episode.env = instance.name
+                    await player.play(episode, instance, derive(seed, episode.group), opening)
+            return [episode]
+
+        with ExitStack() as stack:
+            for pool in filter(None, (pool for pool, _ in inputs)):
+                stack.enter_context(pool)
+            games = (partial(play, episode, *given) for episode, given in zip(episodes, inputs, strict=True))
+            wait_for(self._run(games, len(episodes), step))
+        return self.collate(episodes)
+
+    async def _rollout(
+        self,
+        env: Any,
+        emit: Emit,
+        *,
+        groups: int | Sequence[int] = 1,
+        group_size: int = 1,
+        seed: int | None = None,
+        tasks: Any = None,
+        env_args: Mapping[str, Any] | None = None,
+        env_isolation: Isolation = "thread",
+        max_envs: int | None = None,
+        group_reward: Callable[[list[Episode]], Any] | str | None = None,
+        step: int | None = None,
+        first_task: int = 0,
+    ) -> None:
+        if group_size < 1 or (isinstance(groups, int) and groups < 1):
+            raise UsageError(f"groups and group_size must be at least 1, not {groups} and {group_size}")
+        numbers = range(groups) if isinstance(groups, int) else groups
+        seed = self._random.getrandbits(63) if seed is None else seed
+        step = self._next_step() if step is None else step
+        rows, judge = None if tasks is None else load_tasks(tasks), load_object(group_reward)
+        pool = env if isinstance(env, EnvPool) else EnvPool(env, env_args, env_isolation, max_envs)
+        player, unjudged = self._player(), defaultdict[int, dict[int, Episode]](dict)
+
+        async def play(group: int, member: int) -> list[Episode]:
+            episode, number = self._episode(player, step, group, member), first_task + group
+            episode.seed = task_seed(seed, number, self.is_validation)
+            episode.task = None if rows is None else task_row(rows, seed, number)
+            async with pool.lease(episode.seed) as instance:
+                episode.env = instance.name
+                await player.play(episode, instance, derive(seed, number, member, self.is_validation))
+            if judge is None:
+                return [episode]
+            unjudged[group][member] = episode
+            if len(unjudged[group]) < group_size:
+                return []
+            whole = [episode for _, episode in sorted(unjudged.pop(group).items())]
+            await add_group_reward(judge, [episode for episode in whole if not episode.failed], self.config.env_timeout)
+            return whole
+
+        games = (partial(play, group, member) for group in numbers for member in range(group_size))
+        try:
+            await self._run(games, len(numbers) * group_size, step, emit)
+        finally:
+            if pool is not env:
+                pool.close()
+
+    async def _run(
+        self, games: Iterable[Callable[[], Awaitable[list[Episode]]]], total: int, step: int, emit: Emit | None = None
+    ) -> None:
+        """Play `games` with a bounded number in flight. The first error cancels the rest, and is raised."""
+        games = iter(games)
+        async with AsyncExitStack() as stack:
+            folder = self.config.output_dir
+            writer = stack.enter_context(EpisodeWriter(step_file(folder, step))) if folder else None
+            if isinstance(self.agent, AbstractAsyncContextManager):
+                await stack.enter_async_context(self.agent)
+            elif isinstance(self.agent, AbstractContextManager):
+                stack.enter_context(self.agent)
+
+            async def work() -> None:
+                for game in games:
+                    for episode in await game():
+                        if writer:
+                            writer.write(episode)
+                        if emit:
+                            await emit(episode)
+
+            try:
+                async with asyncio.TaskGroup() as workers:
+                    for _ in range(min(total, self.config.batch_size or _IN_FLIGHT)):
+                        workers.create_task(work())
+            except ExceptionGroup as errors:
+                raise errors.exceptions[0] from errors.exceptions[0].__cause__
+
+    def _player(self) -> Player:
+        config, temperature = self.config, self.config.temperature
+        if self.is_validation and config.eval_temperature is not None:
+            temperature = config.eval_temperature
+        return Player(
+            self.agent, config, Sampling(temperature, config.top_p, config.top_k, tuple(config.stop_sequences))
+        )
+
+    def _episode(self, player: Player, step: int, group: int, member: int) -> Episode:
+        return Episode(
+            f"{step}-{group}-{member}",
+            step,
+            group,
+            policy_version=getattr(self.agent, "version", 0),
+            temperature=player.sampling.temperature,
+            tokenizer=getattr(self.agent, "fingerprint", None),
+        )
+
+    def _next_step(self) -> int:
+        folder = self.config.output_dir
+        return next(step for step in self._steps if not (folder and step_file(folder, step).exists()))

@@ -1,0 +1,168 @@
+"""The agent loop: one episode, from its first observation to its end."""
+
+import hashlib
+import json
+from typing import Any
+
+from ..agents import Agent, ContextFullError, Reply, Request, Sampling, Transcript
+from ..agents.types import assistant_message
+from ..envs import Action, End, EnvError, Instance, Message, Observation, Step, UsageError, plain_json
+from .config import InteractionConfig
+from .episode import Episode, Turn
+
+
+def _as_messages(observation: Observation) -> list[Message]:
+    return [{"role": "user", "content": observation}] if isinstance(observation, str) else observation
+
+
+def _as_text(observation: Observation) -> str:
+    return "".join(message.get("content") or "" for message in _as_messages(observation))
+
+
+def _state(step: Step) -> str:
+    state = step.info.get("state", step.observation)
+    text = state if isinstance(state, str) else json.dumps(state, default=plain_json, skipkeys=True)
+    return hashlib.blake2b(text.encode(errors="replace"), digest_size=8).hexdigest()
+
+
+class Conversation:
+    """What the agent sees: an opening (the system message and the task), then a reply and an observation a turn."""
+
+    def __init__(self, log: list[Message], first: Step) -> None:
+        self.log = log
+        """Everything that was said, whatever the agent still sees of it."""
+        self.system = [{"role": "system", "content": first.info["system"]}] if first.info.get("system") else []
+        self.restart(first.observation)
+
+    def restart(self, observation: Observation) -> None:
+        messages = _as_messages(observation)
+        has_system = bool(messages) and messages[0]["role"] == "system"
+        self.opening = messages if has_system else self.system + messages
+        self.turns: list[list[Message]] = []
+        self.log += messages if self.log else self.opening
+
+    def add_reply(self, message: Message) -> None:
+        if self.log[-1]["role"] == "assistant":  # it was open, and has gone on
+            self.log.pop()
+            if self.turns and len(self.turns[-1]) == 1:
+                self.turns.pop()
+            elif self.turns:
+                self.turns[-1].pop()
+            else:
+                self.opening = self.opening[:-1]
+        self.log.append(message)
+        self.turns.append([message])
+
+    def add_observation(self, observation: Observation) -> None:
+        self.log += _as_messages(observation)
+        self.turns[-1] += _as_messages(observation)
+
+    def visible(self, history: int | None) -> list[Message]:
+        turns = self.turns if history is None else self.turns[-max(history, 1) :]
+        if history == 0 and turns and len(turns[0]) > 1:  # joined to the task, as templates want roles to alternate
+            *before, task = self.opening
+            return [*before, task | {"content": f"{task['content']}\n\n{_as_text(turns[0][1:])}"}]
+        return self.opening + [message for turn in turns for message in turn]
+
+
+class Player:
+    """Plays episodes with one agent under one set of budgets."""
+
+    def __init__(self, agent: Agent, config: InteractionConfig, sampling: Sampling) -> None:
+        self.agent, self.config, self.sampling = agent, config, sampling
+
+    async def play(self, episode: Episode, env: Instance, seed: int, opening: list[Message] | None = None) -> None:
+        """Fill in `episode`. The environment is reset first, unless the `opening` messages are given."""
+        transcript = Transcript(episode.sequences)
+        try:
+            if opening is None:
+                options = None if episode.task is None else {"task": episode.task}
+                first = await env.reset(episode.seed, options, self.config.reset_timeout)
+                episode.task = env.task
+            else:
+                first = Step(list(opening), {})
+            episode.info = first.info
+            episode.end = await self._turns(episode, env, first, transcript, seed)
+            episode.reward = sum((turn.reward for turn in episode.turns), 0.0)
+            if episode.end in ("max_turns", "context_full"):
+                episode.add_reward(await env.finish(episode.end, self.config.env_timeout))
+        except EnvError as error:
+            episode.fail(str(error), error.end)
+
+    async def play_prompt(self, episode: Episode, tokens: list[int], seed: int) -> None:
+        """One turn, with no environment, from a prompt that is already tokens."""
+        transcript = Transcript(episode.sequences)
+        transcript.begin().feed(tokens)
+        episode.reward = 0.0
+        try:
+            reply = await self._ask([], 0, {}, None, transcript, seed)
+        except ContextFullError:
+            episode.end = "context_full"
+        else:
+            episode.messages.append(reply.message)
+            episode.turns.append(Turn.of(reply.action))
+
+    async def _turns(self, episode: Episode, env: Instance, step: Step, transcript: Transcript, seed: int) -> End:
+        config, tools = self.config, step.info.get("tools")
+        conversation = Conversation(episode.messages, step)
+        for number in range(config.max_turns):
+            messages = conversation.visible(config.history_turns)
+            try:
+                reply = await self._ask(messages, number, step.info, tools, transcript, seed + number)
+            except ContextFullError:
+                return "context_full"
+            conversation.add_reply(reply.message)
+            episode.turns.append(turn := Turn.of(reply.action, _state(step)))
+            if step.info.get("choices") and reply.action not in step.info["choices"]:
+                raise EnvError(f"the agent's reply {reply.action[:200]!r} is not one of the choices")
+
+            step = await env.step(reply.action, config.env_timeout)
+            observation = self._cut(step.observation)
+            turn.reward, turn.info, turn.observation_cut = step.reward, step.info, observation != step.observation
+            if step.info.get("replace_history"):
+                conversation.restart(observation)
+            elif step.info.get("continue"):
+                written = reply.message["content"] if reply.text is None else reply.text
+                conversation.add_reply(assistant_message(written + _as_text(observation)))
+            else:
+                conversation.add_observation(observation)
+            if step.terminated or step.truncated:
+                return "terminated" if step.terminated else "truncated"
+        return "max_turns"
+
+    async def _ask(
+        self, messages: list[Message], turn: int, info: dict[str, Any], tools: Any, transcript: Transcript, seed: int
+    ) -> Reply:
+        config = self.config
+        request = Request(
+            messages,
+            turn,
+            tools,
+            info.get("choices"),
+            info.get("choices_after"),
+            min(config.max_response_length, info.get("max_tokens") or config.max_response_length),
+            config.max_prompt_length,
+            None if turn else config.max_start_length,
+            self.sampling,
+            seed,
+            transcript,
+        )
+        reply = await self.agent.reply(request)
+        if isinstance(reply, Reply):
+            return reply
+        if not isinstance(reply, str):
+            raise UsageError(f"an agent's reply must be a str or a Reply, not {type(reply).__name__}")
+        action = reply if isinstance(reply, Action) else Action(reply, stop="choice" if request.choices else "eos")
+        before = messages[-1]["content"] if messages and messages[-1]["role"] == "assistant" else ""
+        return Reply(action, assistant_message(before + reply, action.tool_calls))
+
+    def _cut(self, observation: Observation) -> Observation:
+        most = self.config.max_obs_length
+        if most is None:
+            return observation
+        if not isinstance(observation, str):
+            return [m | {"content": self._cut(m["content"])} if m.get("content") else m for m in observation]
+        if chat := getattr(self.agent, "chat", None):
+            return chat.cut(observation, most)
+        words = observation.split(" ", most)  # an agent without a tokenizer counts words
+        return observation if len(words) <= most else " ".join([*words[: most - 1], "..."])

@@ -1,0 +1,190 @@
+"""Differentiable log-probs of sampled tokens. A prefix that sequences share is computed once, unseen by callers.
+
+The output layer runs only where a token was sampled, in chunks whose logits are computed again for the backward pass.
+"""
+
+import math
+from bisect import bisect_left, insort
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from ..agents import ModelAgent, TokenSequence
+from ..agents.hardware import free_memory
+from ..agents.network import Network, legal_columns
+from ..agents.plain import padded_hidden, rope_switch
+from ..agents.tiles import gather_rows
+from ..agents.tree import Tree
+from ..agents.types import common_length
+from ..envs import UsageError
+from ..interactions import InteractionDataProto
+
+
+class Scores(NamedTuple):
+    """Flat over the N sampled tokens of some sequences, in order."""
+
+    logprobs: Tensor
+    entropy: Tensor | None
+    hidden: Tensor
+    """The final hidden state that predicted each token.  [N, H]"""
+
+
+class Scorer:
+    def __init__(self, agent: ModelAgent, token_budget: int | None = None, logit_budget: int | None = None) -> None:
+        """A micro-batch holds `token_budget` distinct tokens, and a chunk of the output layer `logit_budget` logits."""
+        if not isinstance(agent, ModelAgent):
+            raise UsageError("only an agent with a transformers model in this process can be scored")
+        self.agent, on_cpu = agent, agent.device.type == "cpu"
+        self.token_budget = token_budget or min(_tokens_that_fit(agent), 2048 if on_cpu else 32768)
+        self.logit_budget = logit_budget or (1 << 25 if on_cpu else 1 << 28)
+
+    def split(self, units: Sequence[Sequence[TokenSequence]]) -> list[list[int]]:
+        """Deal units (an episode, a pair) into micro-batches, by index. One that is over the budget gets its own."""
+        batches: list[list[int]] = []
+        packed: list[list[int]] = []
+        used = 0
+        for index in sorted(range(len(units)), key=lambda index: [sequence.tokens for sequence in units[index]]):
+            used += self._add(packed, units[index])
+            if not batches or used > self.token_budget:
+                batches.append([])
+                packed = []
+                used = self._add(packed, units[index])
+            batches[-1].append(index)
+        return batches
+
+    def _add(self, packed: list[list[int]], unit: Sequence[TokenSequence]) -> int:
+        """Insert a unit into the sorted `packed`, and count the tokens that it adds."""
+        added = 0
+        for sequence in unit:
+            tokens = _context(sequence)
+            at = bisect_left(packed, tokens)
+            neighbours = packed[max(0, at - 1) : at + 1] if self.agent.fast else []
+            added += len(tokens) - max((common_length(tokens, other) for other in neighbours), default=0)
+            insort(packed, tokens)
+        return added
+
+    def __call__(
+        self, sequences: Sequence[TokenSequence], temperature: float = 1.0, *, entropy: bool = False, model: Any = None
+    ) -> Scores:
+        """Score under the distribution that the sampler draws from. `model`, a reference, replaces the agent's."""
+        network = self.agent.network(model)
+        sequences = [sequence for sequence in sequences if 1 in sequence.mask]
+        if not sequences:
+            nothing = torch.zeros(0, network.width, device=network.device, requires_grad=True)
+            return Scores(nothing.sum(1), nothing.sum(1) if entropy else None, nothing)
+        places = [np.flatnonzero(sequence.mask) for sequence in sequences]
+        hidden = (self._tree_states if self.agent.fast else self._padded_states)(network, sequences, places)
+        pairs = [(sequence, at.tolist()) for sequence, at in zip(sequences, places, strict=True)]
+        targets = torch.tensor([s.tokens[at] for s, ats in pairs for at in ats], device=network.device)
+        legal = [s.legal.get(at) for s, ats in pairs for at in ats]
+
+        chunks = []
+        size = max(1, self.logit_budget // network.vocabulary)
+        for restricted in (False, True):
+            rows = [row for row, tokens in enumerate(legal) if (tokens is not None) == restricted]
+            chunks += [rows[start : start + size] for start in range(0, len(rows), size)]
+        order = torch.tensor(list(chain(*chunks)), device=network.device)
+        sizes = [len(rows) for rows in chunks]
+        head = partial(_chunk_scores, network, temperature or 1.0, entropy)
+        if len(legal) > size:
+            head = partial(checkpoint, head, use_reentrant=False)
+        parts: list[Any] = [
+            head(states, wanted, [legal[row] for row in rows])
+            for rows, states, wanted in zip(
+                chunks, hidden[order].split(sizes), targets[order].split(sizes), strict=True
+            )
+        ]
+        scores = torch.cat(parts)[order.argsort()]
+        return Scores(scores[:, 0], scores[:, 1] if entropy else None, hidden)
+
+    def _tree_states(self, network: Network, sequences: list[TokenSequence], places: list[np.ndarray]) -> Tensor:
+        tree = Tree.pack([_context(sequence) for sequence in sequences])
+        self._save_memory_if_over(network, len(tree.tokens))
+        rows = np.concatenate([path[at - 1] for path, at in zip(tree.paths, places, strict=True)])
+        return gather_rows(tree.hidden(network), torch.from_numpy(rows).to(network.device))
+
+    def _padded_states(self, network: Network, sequences: list[TokenSequence], places: list[np.ndarray]) -> Tensor:
+        switch = rope_switch(network.model.config)
+        # Tokens sampled before LongRoPE's switch are scored without the tokens after it, as they were sampled.
+        rows = [
+            (sequence.tokens[: part[-1]], min(sequence.prompt_length, part[0]), part)
+            for sequence, at in zip(sequences, places, strict=True)
+            for part in (at[at <= switch], at[at > switch])
+            if len(part)
+        ]
+        self._save_memory_if_over(network, sum(len(tokens) for tokens, _, _ in rows))
+        states: dict[int, Tensor] = {}
+        left = sorted(range(len(rows)), key=lambda row: -len(rows[row][0]))
+        while left:
+            longest = len(rows[left[0]][0])
+            alike = [row for row in left if (len(rows[row][0]) > switch) == (longest > switch)]
+            batch = alike[: max(1, self.token_budget // longest)]
+            tokens, prompts, parts = zip(*(rows[row] for row in batch), strict=True)
+            for row, hidden, prompt, at in zip(
+                batch, padded_hidden(network, tokens, prompts), prompts, parts, strict=True
+            ):
+                states[row] = hidden[at - prompt]
+            left = left[len(batch) :]
+        return torch.cat([states[row] for row in range(len(rows))])
+
+    def _save_memory_if_over(self, network: Network, tokens: int) -> None:
+        """Past the budget, keep only each layer's input, and compute the rest again in the backward pass."""
+        if tokens > self.token_budget and torch.is_grad_enabled():
+            for layer in network.model.modules():
+                if isinstance(layer, GradientCheckpointingLayer):
+                    layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+
+
+def _context(sequence: TokenSequence) -> list[int]:
+    """The tokens that come before the last sampled one. Nothing after them is needed."""
+    return sequence.tokens[: len(sequence.mask) - 1 - sequence.mask[::-1].index(1)] if 1 in sequence.mask else []
+
+
+def _chunk_scores(
+    network: Network, temperature: float, entropy: bool, hidden: Tensor, targets: Tensor, legal: list[Any]
+) -> Tensor:
+    """Each target's log-prob and, if asked, the entropy.  [N, H], [N] -> [N, 1 or 2]"""
+    columns, forbidden = (None, None) if legal[0] is None else legal_columns(legal, hidden.device)
+    logits = network.logits(hidden, columns)
+    if temperature != 1:
+        logits = logits / temperature
+    if columns is not None and forbidden is not None:
+        logits, targets = logits.masked_fill(forbidden, -math.inf), torch.searchsorted(columns, targets)
+    logprobs = logits.log_softmax(1)
+    picked = logprobs.gather(1, targets[:, None])
+    if not entropy:
+        return picked
+    finite = logprobs if forbidden is None else logprobs.masked_fill(forbidden, 0)
+    return torch.cat([picked, -(logprobs.exp() * finite).sum(1, keepdim=True)], 1)
+
+
+def _tokens_that_fit(agent: ModelAgent) -> int:
+    """How many tokens' activations fit in the memory that gradients and AdamW's two moments leave."""
+    config, weights = agent.model.config.get_text_config(), list(agent.model.parameters())
+    # A linear layer keeps about one input or output for each of its rows and columns.
+    widths = sum(sum(weight.shape) for weight in weights if weight.dim() == 2 and config.vocab_size not in weight.shape)
+    per_token = max(widths, 30 * config.hidden_size * config.num_hidden_layers) * agent.dtype.itemsize * 1.5
+    state = sum(weight.numel() * (12 * weight.requires_grad + agent.dtype.itemsize) for weight in weights)
+    return max(512, int((free_memory(agent.device) * agent.memory_fraction - state) / per_token))
+
+
+def score(agent: ModelAgent, data: InteractionDataProto) -> Tensor:
+    """The log-prob of each sampled token under the current weights, and 0 elsewhere.  -> [B, P + R]"""
+    sequences, scorer = data.sequences(), Scorer(agent)
+    temperatures = torch.tensor(
+        [episode.temperature for episode in data.no_tensor_batch["episodes"]], dtype=torch.float64
+    )
+    scores = torch.zeros(data.batch["info_mask"].shape, device=agent.device)
+    for temperature in temperatures.unique().tolist():
+        rows = temperatures == temperature
+        flat = scorer([sequences[row] for row in rows.nonzero()[:, 0]], temperature).logprobs
+        sampled = data.batch["info_mask"].bool() & data.batch["attention_mask"].bool()
+        scores = scores.masked_scatter((sampled & rows[:, None].to(sampled.device)).to(agent.device), flat)
+    return scores
