@@ -11,7 +11,7 @@ def conversations(batch: list[Script]) -> list[dict]:
     """A row of `messages` for each script. What every prompt starts with is the system message."""
     rng, rows = random.Random(0), []
     prompts = [spell(script.prompt) for script in batch]
-    system = os.path.commonprefix(prompts)
+    system = os.path.commonprefix(prompts)  # noqa: RUF071
     for script, prompt in zip(batch, prompts, strict=True):
         messages = [{"role": "system", "content": system}]
         questions = [prompt.removeprefix(system), *map(spell, script.observations[:-1])]

@@ -125,7 +125,7 @@ def count(batch: list[Script]) -> Work:
     tokens = distinct = attended = 0
     previous: list[int] = []
     for ids in sorted(script.played(rng)[0] for script in batch):
-        shared = len(os.path.commonprefix([previous, ids]))  # pyright: ignore[reportArgumentType]
+        shared = len(os.path.commonprefix([previous, ids]))  # noqa: RUF071
         tokens, distinct, previous = tokens + len(ids), distinct + len(ids) - shared, ids
         attended += sum(range(shared + 1, len(ids) + 1))
     sampled = [sum(script.action_lengths) for script in batch]
