@@ -1,0 +1,100 @@
+"""What the commands print. Text from models and environments is printed as text: never as markup or escapes."""
+
+import textwrap
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from ..envs import printable
+from ..interactions import Episode, Summary, read_episodes
+from ..rl.observers import Printer
+
+if TYPE_CHECKING:
+    from ..rl.trainer import Trainer
+
+_MOST_MESSAGES = 14
+_MOST_CHARACTERS = 400
+
+console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def say(text: str = "", style: str | None = None) -> None:
+    console.print(printable(text), style=style)
+
+
+def _bar() -> Progress:
+    """A bar that leaves nothing behind, and is not drawn at all when the output is piped."""
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    return Progress(
+        *columns,
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+        refresh_per_second=2,
+        speed_estimate_period=3600,
+    )
+
+
+def counted(episodes: Iterable[Episode], total: int) -> Iterator[Episode]:
+    """The same episodes, under a progress bar."""
+    with _bar() as bar:
+        task = bar.add_task("playing", total=total)
+        for episode in episodes:
+            bar.advance(task)
+            yield episode
+
+
+class Terminal(Printer):
+    """The trainer's lines, above a progress bar."""
+
+    def __init__(self) -> None:
+        self.bar = _bar()
+
+    def write(self, line: str) -> None:
+        say(line, "bold" if line.startswith("eval") else None)
+
+    def started(self, trainer: "Trainer") -> None:
+        super().started(trainer)
+        self._task = self.bar.add_task("training", total=trainer.config.steps, completed=trainer.progress.step)
+        self.bar.start()
+
+    def stepped(self, stats: dict[str, float], episodes: list[Episode]) -> None:
+        super().stepped(stats, episodes)
+        self.bar.advance(self._task)
+
+    def stopped(self) -> None:
+        self.bar.stop()
+
+
+def show_endings(summary: Summary) -> None:
+    if summary.count:
+        say(f"{summary.count:,} episodes ended: " + ", ".join(f"{n:,} {end}" for end, n in summary.ends.most_common()))
+    if summary.first_error:
+        say(f"The first failure:\n{summary.first_error}", "red")
+
+
+def show_typical_game(file: Path, title: str) -> None:
+    """Of the episodes in a file, the one whose reward is nearest to their mean."""
+    episodes = [episode for episode in read_episodes(file) if episode.reward is not None]
+    if episodes:
+        mean = sum(episode.reward or 0 for episode in episodes) / len(episodes)
+        show_game(min(episodes, key=lambda episode: (abs((episode.reward or 0) - mean), episode.id)), title)
+
+
+def show_game(episode: Episode, title: str) -> None:
+    say()
+    say(f"{title} (reward {episode.reward:g}, {episode.end})", "bold")
+    messages = [message for message in episode.messages if message.get("content") or message["role"] == "assistant"]
+    hidden = range(_MOST_MESSAGES // 2, len(messages) - _MOST_MESSAGES // 2)
+    for place, message in enumerate(messages):
+        if place in hidden[:1]:
+            say(f"{'':>11}({len(hidden)} more)", "dim")
+        if place not in hidden:
+            text = str(message.get("content") or message.get("tool_calls") or "").strip()
+            if len(text) > _MOST_CHARACTERS:
+                text = f"{text[: _MOST_CHARACTERS // 2]} ... {text[-_MOST_CHARACTERS // 2 :]}"
+            style = "cyan" if message["role"] == "assistant" else None
+            say(f"{message['role']:>9}  {textwrap.indent(text, ' ' * 11).lstrip()}", style)

@@ -1,0 +1,34 @@
+"""The `turngym` command. A user's mistake prints one message and exits with 2; any other failure exits with 1."""
+
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from cyclopts import App, CycloptsError
+
+from ..envs import EnvError, UsageError, printable
+from ..rl.config import RolloutConfig, TrainConfig
+from . import run_commands
+from .flags import with_flags
+
+app = App(
+    name="turngym",
+    help="Train multi-turn language agents on gymnasium environments.",
+    help_format="plaintext",
+    version=lambda: version("turngym"),
+    result_action="return_value",
+)
+app.command(with_flags(TrainConfig, run_commands.train), name="train", sort_key=0)
+app.command(with_flags(RolloutConfig, run_commands.rollout), name="rollout", sort_key=1)
+app.command(with_flags(RolloutConfig, run_commands.evaluate), name="eval", sort_key=2)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        result = app(arguments, exit_on_error=False, print_error=False)
+    except (CycloptsError, UsageError, EnvError, OSError) as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, CycloptsError | UsageError) else 1
+    except KeyboardInterrupt:
+        return 130
+    return result if isinstance(result, int) else 0

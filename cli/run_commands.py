@@ -1,0 +1,114 @@
+"""`turngym train`, `rollout` and `eval`. Each checks all that it can before it imports torch."""
+
+import functools
+import json
+from typing import Any
+
+from ..envs import EnvError, name_of
+from ..interactions import Summary
+from ..rl.config import RolloutConfig, TrainConfig
+from ..rl.config_files import merged, without_training
+from ..rl.evaluation import evaluator_for, load_policy
+from ..rl.observers import by_variant, headline
+from ..rl.play import Player, agent_for, check_sources
+from ..rl.registry import TRAINERS
+from ..rl.run_folder import RunFolder, make_folder, new_folder, require_unused, step_of
+from .display import Terminal, counted, say, show_endings, show_game, show_typical_game
+from .flags import Values
+
+
+def train(settings: Values, flags: Values) -> None:
+    """Train a model. The same command resumes a run that was stopped."""
+    config = TrainConfig(**merged(settings, flags))
+    if (folder := RunFolder(config)).finished:
+        return say(f"This run has finished; its model is in {folder.path / 'model'}. Raise --steps to go on.")
+    check_sources(config)
+    _quieten()
+    trainer = TRAINERS[config.trainer](config)
+    trainer.observers[0] = Terminal()
+    try:
+        trainer.learn()
+    except (KeyboardInterrupt, EnvError):
+        if saved := trainer.folder.checkpoints():
+            again = "The same command" if config.output_dir else f"`turngym train {trainer.folder.path}/config.toml`"
+            say(f"Stopped. {again} resumes from {saved[-1]}.")
+        raise
+    path = trainer.folder.path
+    files = sorted(path.glob("episodes/*.jsonl"), key=step_of) or sorted(
+        path.glob("eval/episodes/*.jsonl"), key=step_of
+    )
+    for file in dict.fromkeys(files[:1] + files[-1:]):
+        show_typical_game(file, f"A game from step {step_of(file)}")
+    say()
+    show_endings(trainer.summary)
+    say(f"The model is in {path / 'model'}.")
+    if (best := trainer.folder.best_checkpoint()) and step_of(best) != trainer.progress.step:
+        say(f"{best} scored better, and opens as a model too.")
+
+
+def rollout(settings: Values, flags: Values) -> None:
+    """Play episodes and write them to a folder."""
+    config = RolloutConfig(**merged(without_training(settings), flags))
+    require_unused(config.output_dir)
+    player, summary, example = Player(config), Summary(), None
+    if not player.ready:
+        player.require_game()
+    _quieten()
+    agent = agent_for(config)
+    interaction = config.interaction.model_copy(update={"output_dir": _start(config, agent, "rollout")})
+    with player.pool:
+        for episode in counted(
+            player.play(agent, interaction, config.groups, config.group_size), config.groups * config.group_size
+        ):
+            summary.add(episode)
+            example = example or (None if episode.failed else episode)
+    if example:
+        show_game(example, "The first game to end")
+    say()
+    _finish({"": summary.metrics()}, summary)
+
+
+def evaluate(settings: Values, flags: Values) -> None:
+    """Measure a model on unseen seeds and tasks. Given a training run's settings, it plays the held-out rows."""
+    evaluator = evaluator_for(settings, flags)
+    config = evaluator.config
+    _quieten()
+    agent, heads = load_policy(config)
+    folder = _start(config, agent, "eval")
+    rows = "" if evaluator.player.tasks is None else f" of {len(evaluator.player.tasks):,}"
+    held_out = " held out of training" if rows and config.eval.tasks is None else ""
+    say(f"{'tasks':<11}{evaluator.groups:,}{rows}{held_out}, with {config.eval.group_size} of each played")
+    with evaluator.player.pool:
+        watch = functools.partial(counted, total=evaluator.groups * config.eval.group_size)
+        results = evaluator.run(agent, heads, folder=folder, watch=watch)
+    (folder / "evaluations.jsonl").write_text(json.dumps({"step": 0, **results}) + "\n")
+    _finish(by_variant(results), evaluator.summary)
+
+
+def _quieten() -> None:
+    """transformers draws a bar each time that it loads or saves, across ours."""
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+
+
+def _start(config: RolloutConfig, agent: Any, label: str) -> Any:
+    """Say who plays, and make the folder for the episodes."""
+    folder = config.output_dir or new_folder(label)
+    make_folder(folder)
+    lines = {"model": name_of(config.model), "path": getattr(agent, "path", None), "output": folder}
+    for name, text in lines.items():
+        if text:
+            say(f"{name:<11}{text}")
+    return folder
+
+
+def _finish(variants: dict[str, dict[str, float]], summary: Summary) -> None:
+    for variant, results in variants.items():
+        sizes = [
+            f"{key.split('/')[0]} {results[key]:.1f}" for key in ("turns/mean", "tokens/sampled") if key in results
+        ]
+        say("  ".join([*filter(None, [variant]), *headline(results), *sizes]), "bold")
+    show_endings(summary)
+    if 2 * summary.failed > summary.count:
+        raise EnvError(f"{summary.failed} of {summary.count} episodes failed")

@@ -1,0 +1,354 @@
+"""The settings of a run. Each option is declared here once; file keys, flags and the reference page come from it.
+
+Nothing here loads torch, so a mistake is reported at once.
+"""
+
+import difflib
+import typing
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, ValidationError, model_validator
+from pydantic.fields import FieldInfo
+
+from ..envs import Isolation, UsageError
+from ..envs.loading import load_module, suggestion
+from ..interactions.config import InteractionConfig, Settings
+from .algorithms import Algorithm
+from .registry import ADVANTAGES, ALGORITHMS, LOSSES, SAMPLE_STRATEGIES
+
+Estimator = Literal["none", "k1", "k2", "k3", "abs"]
+Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+TopP = Annotated[float, Field(gt=0, le=1)]
+
+
+class AlgorithmConfig(Settings):
+    """How episodes become updates. The named algorithm changes some of these defaults, and may add keys."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: str = "grpo"
+    """grpo, ppo, rloo, reinforce++, remax, opmd, dapo, gspo, cispo, gigpo, rebn, mix, rft, sft, dpo or ilql."""
+    advantage: str = "grpo"
+    """A registered advantage, in place of the algorithm's own."""
+    loss: str = "ppo"
+    """A registered loss, in place of the algorithm's own."""
+    sample_strategy: str = "warmup"
+    """A registered sample strategy, in place of the algorithm's own."""
+    epochs: int = Field(default=1, ge=1)
+    """Passes over each step's episodes."""
+    minibatch_size: int = Field(default=0, ge=0)
+    """Episodes, or pairs, for each optimizer step; 0 is all of the step's."""
+    loss_agg_mode: Aggregation = "token-mean"
+    """How token losses become one number. The fixed normalizer is interaction.max_prompt_length."""
+    entropy_coef: float = 0.0
+    """Weight of the entropy bonus."""
+    clip_range_low: float = Field(default=0.2, ge=0)
+    """The ratio is clipped below at 1 minus this."""
+    clip_range_high: float = Field(default=0.2, ge=0)
+    """The ratio is clipped above at 1 plus this."""
+    clip_ratio_c: float = Field(default=3.0, ge=0)
+    """Cap on the ratio where the advantage is negative; 0 is none."""
+    importance_sampling: Literal["auto", "none", "token", "sequence"] = "auto"
+    """Correct for the sampler's policy. auto is token when an episode is stale, and none otherwise."""
+    importance_threshold: float = Field(default=2.0, gt=0)
+    """Cap on that correction."""
+    kl_loss_fn: Estimator = "none"
+    """Estimator of a KL term in the loss. Setting only kl_coef selects k2."""
+    kl_penalty_fn: Estimator = "none"
+    """Estimator of a KL penalty on token rewards."""
+    kl_coef: float = Field(default=0.001, ge=0)
+    """Weight of the KL terms."""
+    kl_target: float = Field(default=0.0, ge=0)
+    """Adapt kl_coef so that an episode's KL nears this; 0 keeps it fixed."""
+    kl_horizon: int = Field(default=10000, ge=1)
+    """The number of episodes over which kl_coef adapts."""
+    gamma: Fraction = 1.0
+    """Discount: by token for ppo, reinforce++ and ilql, by turn for gigpo and rebn."""
+    epsilon: float = Field(default=1e-6, gt=0)
+    """grpo, gigpo: added to a standard deviation before dividing."""
+    std_cal_level: Literal["group", "batch"] = "group"
+    """grpo: whose standard deviation divides."""
+    cliprange_reward: float = Field(default=0.0, ge=0)
+    """Clip each episode's reward to plus or minus this; 0 is none."""
+    scale_reward: Literal["none", "running", "ref"] = "none"
+    """Divide rewards by the standard deviation of all so far (running), or by ref_std (ref)."""
+    ref_std: float = Field(default=0.0, ge=0)
+    """For scale_reward ref; 0 takes the first step's."""
+    num_layers_unfrozen: int = Field(default=-1, ge=-1)
+    """Train only this many of the top blocks, and what follows them; -1 is the whole model. LoRA overrides it."""
+    sft_warmup_steps: int = Field(default=0, ge=0)
+    """The first steps train as sft, on sft_warmup_dataset."""
+    sft_warmup_dataset: Any = None
+    """Episodes or chats for those steps."""
+    lam: Fraction = 1.0
+    """ppo: lambda of generalised advantage estimation."""
+    vf_coef: float = Field(default=1.0, ge=0)
+    """ppo: weight of the value loss."""
+    cliprange_value: float = Field(default=0.2, gt=0)
+    """ppo: how far a value may move in one step."""
+    tau: float = Field(default=1.0, gt=0)
+    """opmd: temperature. ilql: the expectile."""
+    opmd_baseline: Literal["mean", "logavgexp"] = "mean"
+    """opmd: what is subtracted from a reward."""
+    mask_truncated: bool = False
+    """dapo: learn nothing from a reply that was cut at its length limit."""
+    penalty_factor: float = Field(default=0.0, ge=0)
+    """dapo: the penalty for a reply that reaches max_response_length."""
+    cache_length: int = Field(default=0, ge=0)
+    """dapo: the penalty starts this many tokens before the limit; 0 is a fifth of it."""
+    max_rounds: int = Field(default=4, ge=1)
+    """dapo: most rounds of play in a step, to find enough groups whose rewards differ."""
+    omega: float = 1.0
+    """gigpo: weight of the turn's advantage beside the episode's."""
+    fnorm: Literal["none", "std"] = "none"
+    """gigpo: whether to divide by the standard deviation."""
+    mu: Fraction = 0.1
+    """mix: weight of the loss on expert rows."""
+    expert_data_ratio: float = Field(default=0.5, gt=0)
+    """mix: expert rows for each episode played."""
+    n_improve_steps: int = Field(default=4, ge=1)
+    """rft: steps from one round of play to the next."""
+    start_percentile: Fraction = 0.7
+    """rft: the quantile of reward that a sample must reach, just after a round."""
+    end_percentile: Fraction = 0.95
+    """rft: the quantile that this rises towards."""
+    beta: float = Field(default=0.0, ge=0)
+    """dpo: scale of the implicit reward. ilql: how much advantages weigh cloning."""
+    label_smoothing: float = Field(default=0.0, ge=0, le=0.5)
+    """dpo: the chance that a label is wrong."""
+    cql_scale: float = Field(default=0.1, ge=0)
+    """ilql: weight of the conservative term."""
+    awac_scale: float = Field(default=1.0, ge=0)
+    """ilql: weight of cloning."""
+    alpha: Fraction = 0.001
+    """ilql: how far the target heads move at each sync."""
+    steps_for_target_q_sync: int = Field(default=5, ge=1)
+    """ilql: optimizer steps between syncs."""
+    two_qs: bool = True
+    """ilql: train two Q heads and trust the lesser."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_defaults(cls, values: Any) -> Any:
+        given = {"name": values} if isinstance(values, str) else values
+        if not isinstance(given, Mapping):
+            return values
+        record: Algorithm = ALGORITHMS[str(given.get("name", "grpo"))]
+        merged = record.default_config() | dict(given) | {"name": record.name}
+        known = {*cls.model_fields, *record.defaults}
+        for key in sorted(merged.keys() - known):
+            raise ValueError(f"unknown key {key!r}{suggestion(key, known)}")
+        for key, parts in ("advantage", ADVANTAGES), ("loss", LOSSES), ("sample_strategy", SAMPLE_STRATEGIES):
+            if given.get(key, "none") not in ("none", getattr(record, key)):
+                parts[str(given[key])]
+        if given.keys() & {"kl_coef", "kl_target"} and not merged.keys() & {"kl_loss_fn", "kl_penalty_fn"}:
+            merged["kl_loss_fn"] = "k2"
+        return merged
+
+    @model_validator(mode="after")
+    def _drop_weightless_kl(self) -> Self:
+        if not self.kl_coef:
+            self.kl_loss_fn = self.kl_penalty_fn = "none"
+        return self
+
+    @property
+    def record(self) -> Algorithm:
+        return ALGORITHMS[self.name]
+
+    @property
+    def use_reference(self) -> bool:
+        return self.record.schema == "dpo" or (self.kl_loss_fn, self.kl_penalty_fn) != ("none", "none")
+
+
+class OptimizerConfig(Settings):
+    """AdamW."""
+
+    lr: float | None = Field(default=None, ge=0)
+    """Learning rate: 1e-6 if unset, or 1e-5 with LoRA."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls towards min_lr over the run's steps."""
+    warmup_steps: int = Field(default=0, ge=0)
+    """The rate rises to lr over this many steps."""
+    min_lr: float = Field(default=0.0, ge=0)
+    """Where a falling schedule ends."""
+    beta1: float = Field(default=0.9, ge=0, lt=1)
+    """Decay of the mean gradient."""
+    beta2: float = Field(default=0.999, ge=0, lt=1)
+    """Decay of the mean squared gradient."""
+    eps: float = Field(default=1e-8, gt=0)
+    """Added to the denominator."""
+    weight_decay: float = Field(default=0.0, ge=0)
+    """Decoupled weight decay."""
+    max_grad_norm: float = Field(default=1.0, ge=0)
+    """Clip the gradient to this norm; 0 is no clipping."""
+
+
+class LoraConfig(Settings):
+    """Train low-rank adapters and freeze the rest. Naming the section, or any key of it, turns it on."""
+
+    r: int = Field(default=16, ge=1)
+    """Rank."""
+    alpha: int = Field(default=32, ge=1)
+    """An adapter's output is scaled by alpha / r."""
+    target_modules: list[str] = Field(default=["all-linear"])
+    """Names of the layers to adapt."""
+
+
+class EvalConfig(Settings):
+    """Evaluation, on seeds that training never uses. A sampling key that holds a list evaluates once for each value."""
+
+    env: Any = None
+    """An environment in place of the run's."""
+    env_args: dict[str, Any] = Field(default={})
+    """Arguments laid over the run's."""
+    tasks: Any = None
+    """The rows to evaluate on. If unset, a training run holds out some of its own."""
+    holdout: float = Field(default=0.05, ge=0, lt=1)
+    """The part of the run's tasks that is held out, up to 256 rows."""
+    groups: int | None = Field(default=None, ge=1)
+    """Tasks to play: each row once if unset, or 64 without rows."""
+    group_size: int = Field(default=1, ge=1)
+    """Episodes of each task, and the largest k of pass@k."""
+    temperature: NonNegativeFloat | list[NonNegativeFloat] | None = None
+    """Sampling temperature, in place of the run's; 0 is greedy."""
+    top_p: TopP | list[TopP] | None = None
+    """Sample from the likeliest tokens that make up this much probability."""
+    top_k: NonNegativeInt | list[NonNegativeInt] | None = None
+    """Sample from this many of the likeliest tokens; 20 for ilql if unset."""
+    beta: float | list[float] = 1.0
+    """ilql: how strongly the Q heads steer sampling."""
+
+
+class RolloutConfig(Settings):
+    """Who plays what: all that `turngym rollout` and `turngym eval` need."""
+
+    model: Any
+    """A hub name or a folder."""
+    tokenizer: Any = None
+    """A hub name or a folder, if not the model's own."""
+    env: Any = None
+    """A gymnasium id, file.py:Class, module:Class, an http:// address, or SUITE:ID."""
+    env_args: dict[str, Any] = Field(default={})
+    """Arguments for the environment's constructor."""
+    tasks: Any = None
+    """A file of rows. Each group gets one as options["task"]."""
+    reward: Any = None
+    """Without env: how the reply to a task's prompt is scored."""
+    group_reward: Any = None
+    """file.py:function, from a group's episodes to a further reward for each."""
+    groups: int = Field(default=16, ge=1)
+    """Tasks in a step, over all ranks; rows or pairs when training on data. 128 for ppo and ilql."""
+    group_size: int = Field(default=8, ge=1)
+    """Episodes of each task. 1 for ppo, 16 for dapo, 32 for rft."""
+    seed: int = Field(default=0, ge=0)
+    """Of tasks, samples and new weights."""
+    output_dir: Path | None = None
+    """Where results go; a new folder under runs/ if unset."""
+    env_isolation: Isolation = "thread"
+    """Where environments run. A process can be killed when it hangs."""
+    max_envs: int | None = Field(default=None, ge=1)
+    """Most live environments."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """What the model computes in. Weights that train are always kept in float32."""
+    device: str = "auto"
+    """cpu, cuda or cuda:N."""
+    memory_fraction: float = Field(default=0.8, gt=0, le=1)
+    """Most of the free memory that the sampler's cache may take."""
+    chat_template: str | None = None
+    """A Jinja template in place of the model's."""
+    chat_template_kwargs: dict[str, Any] = Field(default={})
+    """Variables for the template, such as enable_thinking."""
+    plugins: list[str] = Field(default=[])
+    """Python files or modules to import first, which register algorithms and other parts."""
+    interaction: InteractionConfig = Field(default_factory=InteractionConfig)
+    eval: EvalConfig = Field(default_factory=EvalConfig)
+
+    def __init__(self, **values: Any) -> None:
+        _refuse_unknown_keys(type(self), values)
+        plugins = values.get("plugins", [])
+        for plugin in plugins if isinstance(plugins, list) else []:
+            load_module(str(plugin))
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            raise UsageError(_explained(error)) from None
+
+    @model_validator(mode="after")
+    def _check_sources(self) -> Self:
+        if self.env is not None and self.reward is not None:
+            raise ValueError("`reward` scores tasks that have no env, so it would be ignored; set one of the two")
+        if self.interaction.output_dir is not None:
+            raise ValueError("set output_dir at the top level, not under [interaction]")
+        return self
+
+
+class TrainConfig(RolloutConfig):
+    """A training run."""
+
+    steps: int = Field(default=100, ge=1)
+    """Rounds of playing and updating. Raising it continues a finished run."""
+    data: Any = None
+    """For sft, dpo, ilql and mix: a file of episodes, chats or preference pairs, or a folder of episodes."""
+    eval_interval: int = Field(default=100, ge=0)
+    """Evaluate first, last and every so many steps; 0 is never."""
+    save_interval: int = Field(default=25, ge=0)
+    """Save a checkpoint every so many steps; 0 is only at the end."""
+    keep_checkpoints: int = Field(default=2, ge=1)
+    """How many of the newest checkpoints are kept, besides the best."""
+    token_budget: int | None = Field(default=None, ge=1)
+    """Tokens in a micro-batch; chosen for the device if unset. It changes memory and speed, not the update."""
+    trainer: str = "trainer"
+    """A class that a plugin gave to register_trainer."""
+    algorithm: AlgorithmConfig = Field(default_factory=AlgorithmConfig)
+    optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
+    lora: LoraConfig | None = None
+
+    @model_validator(mode="after")
+    def _resolve(self) -> Self:
+        record = self.algorithm.record
+        for key in {"groups", "group_size"} - self.model_fields_set:
+            setattr(self, key, getattr(record, key))
+        if self.optimizer.lr is None:
+            self.optimizer = self.optimizer.model_copy(update={"lr": 1e-5 if self.lora else 1e-6})
+        record.check_config(self)
+        return self
+
+
+def sections(cls: type[Settings]) -> dict[str, type[Settings]]:
+    """The keys of `cls` that are tables of further settings."""
+    return {
+        name: kind
+        for name, field in cls.model_fields.items()
+        for kind in (field.annotation, *typing.get_args(field.annotation))
+        if type(kind) is type(Settings) and issubclass(kind, Settings)
+    }
+
+
+def options(cls: type[Settings]) -> Iterator[tuple[str, FieldInfo]]:
+    """Every option under its dotted name, the top level's first."""
+    tables = sections(cls)
+    yield from ((name, field) for name, field in cls.model_fields.items() if name not in tables)
+    for table, kind in tables.items():
+        yield from ((f"{table}.{name}", field) for name, field in options(kind))
+
+
+def _refuse_unknown_keys(cls: type[Settings], values: Mapping[str, Any]) -> None:
+    """Unlike a section, which knows only its own keys, this can point to the section that a key belongs in."""
+    homes = {name.rpartition(".")[2]: name for name, _ in reversed([*options(cls)])} | {n: n for n in sections(cls)}
+    for key in sorted(values.keys() - cls.model_fields.keys()):
+        nearest = difflib.get_close_matches(key, homes, n=1)
+        raise UsageError(f"unknown key {key!r}" + (f"; did you mean {homes[nearest[0]]!r}?" if nearest else ""))
+
+
+def _explained(error: ValidationError) -> str:
+    """The first mistake, in a line."""
+    first = error.errors()[0]
+    key = ".".join(part for part in first["loc"][:2] if isinstance(part, str))
+    if first["type"] == "missing":
+        return f"{key} is not set"
+    if first["type"] == "value_error":
+        return (f"[{key}] " if key else "") + str(first.get("ctx", {})["error"])
+    return f"{key}: {first['msg'].replace('Input should', 'must')}, not {first['input']!r}"

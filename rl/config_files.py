@@ -1,0 +1,108 @@
+"""Settings to and from TOML.
+
+A relative path in a file is looked for beside that file, and then in the working directory. A run records its paths
+in full, so that its config.toml works from anywhere.
+"""
+
+import hashlib
+import json
+import os
+import tomllib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..envs import UsageError, name_of, plain_json
+from ..envs.tasks import read_text
+from ..interactions.config import Settings
+from .config import RolloutConfig, TrainConfig
+
+_PATH_KEYS = {"model", "tokenizer", "env", "tasks", "reward", "group_reward", "data", "sft_warmup_dataset", "plugins"}
+_ROW_KEYS = {"tasks", "data", "sft_warmup_dataset"}
+_OBJECT = "<Python object> "
+
+
+def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The keys of a TOML file, to be given to a config class."""
+    path = Path(path).expanduser()
+    if not path.is_file():
+        raise UsageError(f"there is no settings file {path}")
+    try:
+        values = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from None
+    return _with_paths(values, lambda name: path.parent / name)
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`base` with `changes` laid over it, table by table."""
+    result = dict(base)
+    for key, value in changes.items():
+        both_tables = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
+        result[key] = merged(result[key], value) if both_tables else value
+    return result
+
+
+def without_training(values: Mapping[str, Any]) -> dict[str, Any]:
+    """What a training run's settings say about playing. Its folder stays its own."""
+    training = values.keys() & (TrainConfig.model_fields.keys() - RolloutConfig.model_fields.keys())
+    return {key: value for key, value in values.items() if not training or key not in {*training, "output_dir"}}
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested tables as one, with dotted keys."""
+    flat = {}
+    for key, value in values.items():
+        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+    return flat
+
+
+def recorded(config: Settings) -> dict[str, Any]:
+    """The resolved settings as TOML can hold them. A Python object becomes its name, and rows their hash."""
+    return _with_paths(_plain(config), lambda name: Path(name).expanduser().resolve())
+
+
+def refuse_recorded_objects(values: Mapping[str, Any]) -> None:
+    """Settings that were recorded from Python cannot be run until their objects are given again."""
+    for key, value in flattened(values).items():
+        if _OBJECT in str(value):
+            raise UsageError(f"{key} was recorded from Python ({str(value).replace(_OBJECT, '')}); pass it again")
+
+
+def _plain(value: Any, key: str = "") -> Any:
+    if isinstance(value, Settings):
+        return {name: _plain(item, name) for name, item in value if item is not None}
+    if isinstance(value, os.PathLike):
+        return str(value)
+    if type(value) in (str, int, float, bool):
+        return value
+    if key in _ROW_KEYS:
+        sample = json.dumps([value[at] for at in range(0, len(value), len(value) // 64 + 1)], default=_spelled)
+        return f"{_OBJECT}{len(value)} rows, {hashlib.sha256(sample.encode()).hexdigest()[:12]}"
+    if isinstance(value, Mapping):
+        return {str(name): _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return _OBJECT + ("None" if value is None else name_of(value))
+
+
+def _spelled(value: Any) -> Any:
+    """As `plain_json`, but never with an address in memory, which would differ when the run resumes."""
+    plain = plain_json(value)
+    return name_of(value) if isinstance(plain, str) else plain
+
+
+def _with_paths(value: Any, locate: Callable[[str], Path], key: str = "") -> Any:
+    """`value` with each name of a file or folder replaced by its location, if something is there."""
+    if isinstance(value, dict) and not key.endswith(("_args", "_kwargs")):
+        return {name: _with_paths(item, locate, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_with_paths(item, locate, key) for item in value]
+    if isinstance(value, str) and key in _PATH_KEYS and value:
+        file, colon, name = value.partition(".py:")
+        location = locate(file + colon[:3])
+        # A bare word is a name, such as a gymnasium id or a kind of reward, unless the key can hold a folder.
+        is_path = location.suffix == ".py" or key not in ("env", "reward", "group_reward", "plugins")
+        if is_path and os.path.exists(location):
+            return str(location) + colon[3:] + name
+    return value

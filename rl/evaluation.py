@@ -1,0 +1,200 @@
+"""Evaluation: play on seeds and rows that training never sees, and say how sure the result is.
+
+Episodes of one task are not independent, so intervals count tasks, not episodes.
+"""
+
+import copy
+import itertools
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..envs import UsageError, load_tasks
+from ..interactions import Episode, InteractionConfig, Summary
+from .config import RolloutConfig, TrainConfig
+from .config_files import merged, without_training
+from .play import Player, TextFunction, agent_for, as_text, hold_out
+from .run_folder import require_unused
+
+_Z = 1.96
+"""Of a two-sided 95% interval."""
+
+
+class Evaluator:
+    """Plays `tasks`, or the config's own [eval] rows, with the [eval] settings."""
+
+    def __init__(self, player: Player, tasks: Sequence[Any] | None, metric_fn: TextFunction | None = None) -> None:
+        config, settings = player.config, player.config.eval
+        self.config, self.metric_fn, self._trains_on = config, metric_fn, player
+        self.player = copy.copy(player)
+        if settings.env is not None or settings.env_args:
+            changes = {"env_args": merged(config.env_args, settings.env_args)}
+            if settings.env is not None:
+                changes = {"env": settings.env, "env_args": settings.env_args, "reward": None}
+            self.player = Player(config.model_copy(update=changes | {"tasks": None}), player.reward_fn)
+        self.player.tasks = tasks if settings.tasks is None else load_tasks(settings.tasks)
+        self.summary = Summary()
+        """Of the latest evaluation's episodes."""
+
+    @property
+    def ready(self) -> bool:
+        """Whether there is something to play, and something to measure."""
+        has_rows = self.player.tasks is None or len(self.player.tasks) > 0
+        return self.player.ready and has_rows and (self.player.rewarded or self.metric_fn is not None)
+
+    @property
+    def groups(self) -> int:
+        return self.config.eval.groups or (64 if self.player.tasks is None else len(self.player.tasks))
+
+    def variants(self, heads: Any = None) -> Iterator[tuple[str, InteractionConfig, Any]]:
+        """For each combination of list-valued settings: the suffix of its keys, how to sample, and the guide."""
+        settings, base = self.config.eval, self.config.interaction
+        steered = heads is not None and heads.guide(1.0) is not None
+        usual = {
+            "temperature": base.temperature if base.eval_temperature is None else base.eval_temperature,
+            "top_p": base.top_p,
+            "top_k": base.top_k or (20 if steered else 0),
+            "beta": 1.0,
+        }
+        given = {key: usual[key] if getattr(settings, key) is None else getattr(settings, key) for key in usual}
+        lists = {key: values for key, values in given.items() if isinstance(values, list)}
+        for picks in itertools.product(*lists.values()):
+            values = given | dict(zip(lists, picks, strict=True))
+            suffix = "".join(f"@{key}={values[key]:g}" for key in lists)
+            beta = values.pop("beta")
+            yield (
+                suffix,
+                base.model_copy(update=values | {"eval_temperature": None}),
+                heads.guide(beta) if steered else None,
+            )
+
+    def run(
+        self,
+        agent: Any,
+        heads: Any = None,
+        step: int = 0,
+        folder: Path | None = None,
+        watch: Callable[[Iterable[Episode]], Iterable[Episode]] = iter,
+    ) -> dict[str, float]:
+        """Evaluate once for each variant. Episodes pass through `watch`, and go to `folder` if one is given."""
+        own_pool = self.player.pool is not self._trains_on.pool
+        if own_pool:  # Both pools together must keep to `max_envs`.
+            self._trains_on.close()
+        results, self.summary = {}, Summary()
+        try:
+            for suffix, interaction, guide in self.variants(heads):
+                interaction.output_dir = folder and folder / suffix.lstrip("@")
+                size = self.config.eval.group_size
+                episodes = self.player.play(
+                    agent, interaction, self.groups, size, step=step, validation=True, guide=guide
+                )
+                results |= {key + suffix: value for key, value in self._measure(watch(episodes), agent).items()}
+        finally:
+            if own_pool:
+                self.player.close()
+        return results
+
+    def _measure(self, episodes: Iterable[Episode], agent: Any) -> dict[str, float]:
+        summary, kept = Summary(), []
+        rewards: dict[int, list[float]] = defaultdict(list)
+        successes: dict[int, list[bool | None]] = defaultdict(list)
+        for episode in episodes:
+            summary.add(episode)
+            self.summary.add(episode)
+            if episode.reward is not None:
+                rewards[episode.group].append(episode.reward)
+                successes[episode.group].append(episode.success)
+                kept += [episode] if self.metric_fn else []
+        results = summary.metrics()
+        if rewards and self.player.rewarded:
+            results |= reward_interval(list(rewards.values()))
+            if any(flag is not None for flags in successes.values() for flag in flags):
+                results |= success_rates([[bool(flag) for flag in flags] for flags in successes.values()])
+        else:
+            results = {key: value for key, value in results.items() if not key.startswith(("reward", "success"))}
+        if self.metric_fn and kept:
+            for name, values in self.metric_fn(**as_text(kept, agent, self.config.interaction)).items():
+                values = values.tolist() if hasattr(values, "tolist") else values
+                results[f"metrics/{name}"] = statistics.fmean(values if isinstance(values, Iterable) else [values])
+        return results
+
+
+def reward_interval(groups: list[list[float]]) -> dict[str, float]:
+    """The mean over tasks of each task's mean reward, with a normal 95% interval if there are two tasks or more."""
+    means = [statistics.fmean(rewards) for rewards in groups]
+    mean = statistics.fmean(means)
+    if len(means) < 2:
+        return {"reward/mean": mean}
+    reach = _Z * statistics.stdev(means) / math.sqrt(len(means))
+    return {"reward/mean": mean, "reward/low": mean - reach, "reward/high": mean + reach}
+
+
+def success_rates(groups: list[list[bool]]) -> dict[str, float]:
+    """The success rate with Wilson's 95% interval, and unbiased estimates of pass@k."""
+    tasks, size = len(groups), max(map(len, groups))
+    rate = statistics.fmean(statistics.fmean(flags) for flags in groups)
+    centre = (rate + _Z**2 / (2 * tasks)) / (1 + _Z**2 / tasks)
+    reach = _Z * math.sqrt(rate * (1 - rate) / tasks + (_Z / (2 * tasks)) ** 2) / (1 + _Z**2 / tasks)
+    results = {"success/mean": rate, "success/low": max(0.0, centre - reach), "success/high": min(1.0, centre + reach)}
+    for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
+        enough = (flags for flags in groups if len(flags) >= k)
+        misses = (math.comb(flags.count(False), k) / math.comb(len(flags), k) for flags in enough)
+        results[f"pass@{k}"] = 1 - statistics.fmean(misses)
+    return results
+
+
+def evaluator_for(
+    settings: Mapping[str, Any], changes: Mapping[str, Any], reward_fn: Any = None, metric_fn: Any = None
+) -> Evaluator:
+    """The evaluator of `settings` with `changes`.
+
+    In the settings of a training run, `tasks`, `groups` and `group_size` are training's, and only the held-out rows are
+    evaluated. Anywhere else, and in `changes`, they say what to evaluate.
+    """
+
+    def moved(values: Mapping[str, Any]) -> dict[str, Any]:
+        own = {key: values[key] for key in ("tasks", "groups", "group_size") if key in values}
+        return merged({"eval": own}, {key: value for key, value in values.items() if key not in own})
+
+    playing = without_training(settings)
+    config = RolloutConfig(**merged(moved(playing) if playing == settings else playing, moved(changes)))
+    player = Player(config, reward_fn)
+    held_out = None if player.tasks is None else hold_out(player.tasks, config.eval.holdout)[1]
+    evaluator = Evaluator(player, held_out, metric_fn)
+    if held_out is not None and not evaluator.player.tasks:
+        raise UsageError("the run has too few tasks to hold any out; give rows to evaluate on as eval.tasks")
+    if not evaluator.ready:
+        evaluator.player.require_game()
+    require_unused(config.output_dir)
+    return evaluator
+
+
+def load_policy(config: RolloutConfig) -> tuple[Any, Any]:
+    """The config's agent, and the heads that were saved beside its model, if they steer sampling."""
+    agent = agent_for(config)
+    if not isinstance(config.model, str | Path) or not hasattr(agent, "guide"):
+        return agent, None
+    from .heads import saved_heads
+
+    return agent, saved_heads(Path(config.model)).to(agent.device)
+
+
+def evaluate(
+    config: RolloutConfig | None = None,
+    *,
+    reward_fn: TextFunction | None = None,
+    metric_fn: TextFunction | None = None,
+    **changes: Any,
+) -> dict[str, float]:
+    """`turngym eval` in Python: evaluate the model of `config`, of the keyword settings, or of both together."""
+    settings = {} if config is None else {key: getattr(config, key) for key in config.model_fields_set}
+    for section in settings.keys() & {"interaction", "eval"}:
+        settings[section] = {key: getattr(settings[section], key) for key in settings[section].model_fields_set}
+    if isinstance(config, TrainConfig):
+        settings["steps"] = config.steps
+    evaluator = evaluator_for(settings, changes, reward_fn, metric_fn)
+    with evaluator.player.pool:
+        return evaluator.run(*load_policy(evaluator.config), folder=evaluator.config.output_dir)

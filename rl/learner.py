@@ -1,0 +1,147 @@
+"""From a batch with advantages to new weights.
+
+A step's batch is cut into minibatches, each one optimizer step, and each of those into micro-batches that fit in
+memory. Token weights are fixed before the second cut, so neither it nor the rows skipped change the update.
+"""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .batch import Batch, Prediction, spread
+from .config import AlgorithmConfig, TrainConfig
+from .losses import needed, objective
+from .optimizer import Optimizer
+from .run_folder import OPTIMIZER
+from .scoring import Scorer
+from .weights import load_weights, prepare
+
+
+class Learner:
+    """The agent's weights as they train, with their heads, reference and optimizer."""
+
+    def __init__(self, agent: Any, config: TrainConfig) -> None:
+        self.agent = agent
+        self.weights = prepare(agent.model, config, agent.dtype)
+        agent.model, self.heads = self.weights.model, self.weights.heads
+        self.scorer = Scorer(agent, config.token_budget)
+        self.optimizer = Optimizer(self.weights.trainable, config.optimizer)
+        self._normalizer = config.interaction.max_prompt_length
+
+    @torch.no_grad()
+    def review(self, batch: Batch, config: AlgorithmConfig) -> None:
+        """Fill in what must be known before advantages: the reference's log-probs, and the policy's if they matter."""
+        rows = batch.lengths.nonzero()[:, 0].tolist()
+        if config.use_reference:
+            for some, part in self.micro_batches(batch, [[row] for row in rows]):
+                batch.ref_logprobs[some] = self.predict(part, model=self.weights.reference).logprobs.cpu()
+        if config.record.use_critic or config.kl_penalty_fn != "none":
+            self._remember(batch, rows, config)
+
+    def update(
+        self,
+        batch: Batch,
+        config: AlgorithmConfig,
+        lr: float,
+        order: random.Random,
+        updates: int,
+        hold: Callable[[], None],
+    ) -> dict[str, float]:
+        """Train on a step's batch. `updates` optimizer steps came before; `hold` is called before weights change."""
+        size = 1 if config.record.can_balance_batch else 2
+        units = [list(range(row, row + size)) for row in range(0, len(batch), size)]
+        sums: Counter[str] = Counter()
+        norms: list[float] = []
+        self.optimizer.clear()
+        for _ in range(config.epochs):
+            minibatches = _minibatches(units, config.minibatch_size, order)
+            if config.advantage != "none":
+                # The first minibatch finds its old log-probs as it trains; later ones meet weights that have moved.
+                unknown = (needed(batch, config) & ~batch.scored).tolist()
+                self._remember(batch, [row for later in minibatches[1:] for row in later if unknown[row]], config)
+            for rows in minibatches:
+                self._accumulate(batch, rows, size, config, sums)
+                hold()
+                norms.append(self.optimizer.step(lr))
+                self.heads.after_update(updates + len(norms), config)
+        finite = [norm for norm in norms if math.isfinite(norm)]
+        tokens, loss = max(1.0, float(sums.pop("tokens", 0))), float(sums.pop("loss", 0))
+        return {name: float(total) / tokens for name, total in sums.items()} | {
+            "loss": loss / len(norms),
+            "grad_norm": sum(finite) / len(finite) if finite else math.nan,
+            "updates": len(norms),
+            "updates/skipped": len(norms) - len(finite),
+        }
+
+    def _accumulate(self, batch: Batch, rows: list[int], size: int, config: AlgorithmConfig, sums: Any) -> None:
+        """Add one minibatch's gradient to the weights' `.grad`, and its metrics to `sums`."""
+        minibatch = batch.take(rows).weighed(config.loss_agg_mode, self._normalizer)
+        units = torch.arange(len(rows)).view(-1, size)
+        wanted = needed(minibatch, config)[units].any(1)
+        # With nothing to learn, one row is still scored: it measures `logprob_gap`, and momentum gets its step.
+        chosen = units[wanted] if wanted.any() else units[minibatch.lengths[units].all(1)][:1]
+        for some, part in self.micro_batches(minibatch, chosen.tolist()):
+            now = self.predict(part, entropy=bool(config.entropy_coef), heads=bool(config.record.heads))
+            part.old_logprobs = torch.where(part.scored[:, None], part.old_logprobs, now.logprobs.detach())
+            whole = [rows[row] for row in some]
+            batch.old_logprobs[whole], batch.scored[whole] = part.old_logprobs.cpu(), True
+            loss, metrics = objective(now, part, config)
+            loss.backward()
+            sums["loss"] += loss.detach()
+            sums["tokens"] += part.mask.sum()
+            for name, values in metrics.items():
+                sums[name] += torch.where(part.mask, values.detach(), 0).sum()
+
+    @torch.no_grad()
+    def _remember(self, batch: Batch, rows: Sequence[int], config: AlgorithmConfig) -> None:
+        """Record what the policy says of these rows now, before it changes."""
+        for some, part in self.micro_batches(batch, [[row] for row in rows]):
+            now = self.predict(part, heads=config.record.use_critic)
+            batch.old_logprobs[some], batch.scored[some] = now.logprobs.cpu(), True
+            if "values" in now.heads:
+                batch.old_values[some] = now.heads["values"].cpu()
+
+    def micro_batches(self, batch: Batch, units: list[list[int]]) -> Iterator[tuple[list[int], Batch]]:
+        """The rows of `units`, and their batch on the device, in parts that fit. A unit is never divided."""
+        sequences = [[each for row in unit for each in batch.episodes[row].sequences] for unit in units]
+        for part in self.scorer.split(sequences):
+            rows = [row for unit in part for row in units[unit]]
+            yield rows, batch.take(rows, self.agent.device)
+
+    def predict(self, batch: Batch, *, entropy: bool = False, heads: bool = False, model: Any = None) -> Prediction:
+        """Score a micro-batch, with the policy or with another model."""
+        sequences = [each for episode in batch.episodes for each in episode.sequences]
+        scores, sampled = self.scorer(sequences, batch.temperature, entropy=entropy, model=model), batch.sampled
+        logprobs = spread(scores.logprobs, sampled)
+        outputs = self.heads(scores.hidden, batch.actions[sampled]) if heads else {}
+        return Prediction(
+            logprobs,
+            torch.zeros_like(logprobs) if scores.entropy is None else spread(scores.entropy, sampled),
+            {name: spread(values, sampled) for name, values in outputs.items()},
+        )
+
+    def save(self, folder: Path) -> None:
+        """Write a folder that `from_pretrained` opens, with the heads and the optimizer beside the model."""
+        self.agent.model.save_pretrained(folder)
+        self.agent.tokenizer.save_pretrained(folder)
+        if self.agent.chat.template:
+            (folder / "chat_template.jinja").write_text(self.agent.chat.template, encoding="utf-8")
+        self.heads.save(folder)
+        self.optimizer.save(folder / OPTIMIZER)
+
+    def load(self, folder: Path) -> None:
+        load_weights(self.agent.model, folder)
+        self.heads.load(folder)
+        self.optimizer.load(folder / OPTIMIZER)
+
+
+def _minibatches(units: list[list[int]], size: int, order: random.Random) -> list[list[int]]:
+    """Rows in parts of at most `size` units. The parts are even, so that no optimizer step rests on a remainder."""
+    count = math.ceil(len(units) / size) if size else 1
+    units = order.sample(units, len(units)) if count > 1 else units
+    return [[row for unit in units[start::count] for row in unit] for start in range(count)]

@@ -1,0 +1,174 @@
+"""From settings to episodes: what `train`, `rollout` and `eval` share. A `Player` is built before any model loads."""
+
+import contextlib
+import functools
+import math
+import numbers
+import random
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from ..envs import EnvPool, UsageError, load_object, load_tasks, one_turn
+from ..envs.tasks import Rows
+from ..interactions import Episode, EpisodeWriter, InteractionConfig, InteractionManager
+from ..interactions.files import step_file
+from .config import RolloutConfig, TrainConfig
+
+TextFunction = Callable[..., Any]
+"""trlX's `reward_fn` or `metric_fn`: called with `samples`, `prompts`, `outputs` and the tasks' other columns."""
+
+_MOST_HELD_OUT = 256
+
+
+class Player:
+    """A config's environments and tasks, kept from one rollout to the next."""
+
+    def __init__(self, config: RolloutConfig, reward_fn: TextFunction | None = None) -> None:
+        self.config, self.reward_fn = config, reward_fn
+        self.tasks = None if config.tasks is None else load_tasks(config.tasks)
+        self.group_reward = load_object(config.group_reward)
+        self.rewarded = not (config.env is None and config.reward is None and reward_fn is None)
+        """Whether anything pays a reward. Without one, prompts can still be answered."""
+        env = one_turn(config.reward or _no_reward) if config.env is None else config.env
+        self.pool = EnvPool(env, config.env_args, config.env_isolation, config.max_envs)
+
+    @property
+    def ready(self) -> bool:
+        """Whether there is anything to play."""
+        return self.config.env is not None or self.tasks is not None
+
+    def require_game(self) -> None:
+        if not self.ready:
+            raise UsageError("there is nothing to play: set env, or tasks and reward")
+        if not self.rewarded:
+            raise UsageError("tasks without an env need a reward: exact, number, math, judge or file.py:function")
+
+    def play(
+        self,
+        agent: Any,
+        interaction: InteractionConfig,
+        groups: int | list[int],
+        group_size: int,
+        *,
+        step: int = 0,
+        first_task: int = 0,
+        validation: bool = False,
+        guide: Any = None,
+    ) -> Iterator[Episode]:
+        """Episodes as they end. They are written to `interaction.output_dir`, if it is set."""
+        # `reward_fn` scores a whole rollout in one call, and an episode is written only once it has its reward.
+        settings = interaction.model_copy(update={"output_dir": None}) if self.reward_fn else interaction
+        episodes = InteractionManager(agent, settings, validation).iter_rollout(
+            self.pool,
+            groups=groups,
+            group_size=group_size,
+            seed=self.config.seed,
+            tasks=self.tasks,
+            group_reward=self.group_reward,
+            step=step,
+            first_task=first_task,
+        )
+        with _guided(agent, guide), contextlib.closing(episodes):
+            if self.reward_fn is None:
+                yield from episodes
+                return
+            scored = in_order(list(episodes))
+        _add_scores([each for each in scored if each.turns and not each.failed], self.reward_fn, agent, interaction)
+        if interaction.output_dir:
+            with EpisodeWriter(step_file(interaction.output_dir, step)) as writer:
+                for episode in scored:
+                    writer.write(episode)
+        yield from scored
+
+    def close(self) -> None:
+        self.pool.close()
+
+
+def check_sources(config: TrainConfig) -> None:
+    """Refuse a run that has nothing to learn from. Only in Python can that be given later, or as a `reward_fn`."""
+    if config.algorithm.record.schema == "experience":
+        Player(config.model_copy(update={"tasks": None if config.tasks is None else [""]})).require_game()
+    elif config.data is None:
+        raise UsageError(f"{config.algorithm.name} learns from a file: set data")
+
+
+def agent_for(config: RolloutConfig, trainable: bool = False) -> Any:
+    """The config's agent: its model loaded, or the agent itself if it was given one."""
+    if hasattr(config.model, "reply"):
+        return config.model
+    from ..agents import load_agent
+
+    return load_agent(
+        config.model,
+        config.tokenizer,
+        dtype=config.dtype,
+        device=config.device,
+        trainable=trainable,
+        chat_template=config.chat_template,
+        chat_template_kwargs=config.chat_template_kwargs,
+        memory_fraction=config.memory_fraction,
+    )
+
+
+def hold_out(tasks: Sequence[Any], fraction: float) -> tuple[Sequence[Any], Sequence[Any]]:
+    """The rows to train on and those to evaluate on. The cut is the same for every seed, so that runs compare."""
+    held = sorted(random.Random(0).sample(range(len(tasks)), min(_MOST_HELD_OUT, int(len(tasks) * fraction))))
+    kept_before = [index - count for count, index in enumerate(held)]
+    kept = Rows(len(tasks) - len(held), lambda at: tasks[at + bisect_right(kept_before, at)])
+    return kept, Rows(len(held), lambda at: tasks[held[at]])
+
+
+def in_order(episodes: list[Episode]) -> list[Episode]:
+    """By group and place in the group, whichever ended first."""
+    return sorted(episodes, key=lambda episode: (episode.group, len(episode.id), episode.id))
+
+
+def as_text(episodes: Sequence[Episode], agent: Any, interaction: InteractionConfig) -> dict[str, list[Any]]:
+    """The arguments of a `TextFunction`."""
+    seq2seq = getattr(getattr(getattr(agent, "model", None), "config", None), "is_encoder_decoder", False)
+    separator = (agent.tokenizer.sep_token or "<sep>") if seq2seq else ""
+    prompts = [next((m["content"] for m in each.messages if m["role"] == "user"), "") for each in episodes]
+    cut = functools.partial(_before_stop, stops=interaction.stop_sequences)
+    outputs = ["\n".join(cut(turn.action) for turn in episode.turns) for episode in episodes]
+    rows = [episode.task if isinstance(episode.task, Mapping) else {} for episode in episodes]
+    columns = {key: [row.get(key) for row in rows] for key in {key for row in rows for key in row} - {"prompt"}}
+    samples = [prompt + separator + output for prompt, output in zip(prompts, outputs, strict=True)]
+    return columns | {"samples": samples, "prompts": prompts, "outputs": outputs}
+
+
+@contextlib.contextmanager
+def _guided(agent: Any, guide: Any) -> Iterator[None]:
+    if guide is None:
+        yield
+        return
+    before, agent.guide = agent.guide, guide
+    try:
+        yield
+    finally:
+        agent.guide = before
+
+
+def _before_stop(text: str, stops: Sequence[str]) -> str:
+    found = [text.index(stop) for stop in stops if stop in text]
+    return text[: min(found)].rstrip() if found else str(text)
+
+
+def _add_scores(episodes: list[Episode], reward_fn: TextFunction, agent: Any, interaction: InteractionConfig) -> None:
+    scores = reward_fn(**as_text(episodes, agent, interaction)) if episodes else []
+    if not hasattr(scores, "__len__") or len(scores) != len(episodes):
+        raise UsageError(f"reward_fn must return one score for each of its {len(episodes)} samples")
+    for episode, score in zip(episodes, scores, strict=True):
+        score, turn = score.tolist() if hasattr(score, "tolist") else score, episode.turns[-1]
+        if isinstance(score, list | tuple):
+            turn.info["token_rewards"] = [float(value) for value in score]
+            score = sum(turn.info["token_rewards"])
+        if isinstance(score, numbers.Real) and math.isfinite(score):
+            episode.add_reward(float(score))
+        else:
+            turn.info.pop("token_rewards", None)
+            episode.fail(f"reward_fn returned {score!r}")
+
+
+def _no_reward(reply: str, task: Any) -> float:
+    return 0.0

@@ -1,0 +1,250 @@
+"""What a run leaves, and how it is taken up again.
+
+A checkpoint appears by one rename, after its files are on disk, and it is the only thing that a resumed run trusts:
+whatever was logged after it is dropped and played again. So a run that is killed at any moment loses and doubles
+nothing. A folder that holds anything else is never written to.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import tomli_w
+
+from ..envs import UsageError
+from .config import TrainConfig
+from .config_files import flattened, recorded
+
+FORMAT = 1
+STATE = "state.json"
+OPTIMIZER = "optimizer.safetensors"
+_CONTENTS = ("config.toml", "metrics.jsonl", "evaluations.jsonl", "episodes", "eval", "checkpoints", "model")
+
+FREE_KEYS = {
+    *("steps", "eval_interval", "save_interval", "keep_checkpoints", "output_dir", "device", "token_budget"),
+    *("memory_fraction", "env_isolation", "max_envs"),
+    *("interaction.batch_size", "interaction.env_timeout", "interaction.reset_timeout"),
+}
+"""The settings that may change when a run resumes: they say how long and where it runs, not what it learns."""
+
+
+class RunFolder:
+    """A run's `output_dir`. Constructing it only reads, and refuses a folder that holds something else."""
+
+    def __init__(self, config: TrainConfig, **hooks: Any) -> None:
+        self.config = config
+        self._path = config.output_dir.expanduser() if config.output_dir else None
+        self.settings = recorded(config)
+        flat = flattened(self.settings) | hooks
+        self._identity = {key: value for key, value in flat.items() if key not in FREE_KEYS}
+        self._refuse_other_contents()
+
+    @property
+    def path(self) -> Path:
+        self._path = self._path or new_folder(self.config.algorithm.name)
+        return self._path
+
+    @property
+    def finished(self) -> bool:
+        """Whether `model/` already holds the weights after `steps` steps, or more."""
+        return self._record().get("finished", 0) >= self.config.steps and (self.path / "model").is_dir()
+
+    def checkpoints(self) -> list[Path]:
+        """The complete ones, oldest first."""
+        return sorted(self._path.glob("checkpoints/step-*[0-9]"), key=step_of) if self._path else []
+
+    def best_checkpoint(self) -> Path | None:
+        """The one with the highest score, and of equals the newest."""
+        scores = {path: read_state(path)["score"] for path in self.checkpoints()}
+        return max(
+            (path for path in reversed(scores) if scores[path] is not None), key=scores.__getitem__, default=None
+        )
+
+    def lines(self, name: str) -> list[dict[str, Any]]:
+        """The whole lines of metrics.jsonl or evaluations.jsonl."""
+        file = self.path / name
+        return [json.loads(line) for line in file.read_text().split("\n")[:-1]] if file.exists() else []
+
+    def append(self, name: str, line: dict[str, Any]) -> None:
+        # JSON has no NaN or infinity, and strict readers refuse a file that holds them.
+        line = {key: None if value != value or value in (1e999, -1e999) else value for key, value in line.items()}
+        with open(self.path / name, "a") as file:
+            file.write(json.dumps(line) + "\n")
+
+    @contextlib.contextmanager
+    def opened(self, step: int) -> Iterator[None]:
+        """Hold the folder against other processes, as it was when `step` ended."""
+        make_folder(self.path)
+        try:
+            lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
+        except filelock.Timeout:
+            raise UsageError(f"another process is training in {self.path}") from None
+        with lock:
+            self._refuse_other_contents()
+            if (saved := self.checkpoints()) and step_of(saved[-1]) > step:
+                raise UsageError(
+                    f"{self.path} has reached step {step_of(saved[-1])}; to go on from {step}, set a new output_dir"
+                )
+            self.claim()
+            self._rewind(step)
+            yield
+
+    def claim(self, **changes: Any) -> None:
+        """Record whose folder this is."""
+        make_folder(self.path)
+        record = self._record() | {"format": FORMAT, "settings": self._identity} | changes
+        _write(self.path / "run.json", json.dumps(record, indent=1))
+        _write(self.path / "config.toml", tomli_w.dumps(self.settings | {"output_dir": str(self.path.resolve())}))
+
+    def checkpoint_path(self, step: int) -> Path:
+        """Where the checkpoint of `step` goes. The logs are first put on disk, since it vouches for them."""
+        for file in itertools.chain(self.path.glob("*.jsonl"), self.path.glob("episodes/*.jsonl")):
+            _sync(file)
+        return self.path / "checkpoints" / f"step-{step:06d}"
+
+    def prune(self) -> None:
+        for path in set(self.checkpoints()[: -self.config.keep_checkpoints]) - {self.best_checkpoint()}:
+            _remove(path)
+
+    def publish(self) -> None:
+        """Make `model/` the weights of the newest checkpoint, without a second copy where links are possible."""
+        newest = self.checkpoints()[-1]
+        with atomic_folder(self.path / "model") as folder:
+            ignore = shutil.ignore_patterns(STATE, OPTIMIZER)
+            shutil.copytree(newest, folder, ignore=ignore, copy_function=_link_or_copy, dirs_exist_ok=True)
+        self.claim(finished=step_of(newest))
+
+    def _record(self) -> dict[str, Any]:
+        return _read_json(self._path / "run.json") if self._path and (self._path / "run.json").exists() else {}
+
+    def _refuse_other_contents(self) -> None:
+        if self._path is None:
+            return
+        if not (record := self._record()):
+            require_unused(self._path)
+        elif self.checkpoints() or self.lines("metrics.jsonl") or (self._path / "model").exists():
+            before, now = record["settings"], self._identity
+            for key in sorted(key for key in {*before, *now} if before.get(key) != now.get(key)):
+                raise UsageError(
+                    f"{self._path} holds a different run: its {key} is {before.get(key, 'unset')!r}, "
+                    f"not {now.get(key, 'unset')!r}; set another output_dir"
+                )
+
+    def _rewind(self, step: int) -> None:
+        for path in [*self.path.glob("*.partial"), *self.path.glob("checkpoints/*.partial")]:
+            shutil.rmtree(path)
+        evaluations = [line for line in self.lines("evaluations.jsonl") if 0 < step >= line["step"]]
+        metrics = [line for line in self.lines("metrics.jsonl") if line["step"] <= step]
+        for name, lines in ("evaluations.jsonl", evaluations), ("metrics.jsonl", metrics):
+            _write(self.path / name, "".join(json.dumps(line) + "\n" for line in lines))
+        evaluated = {line["step"] for line in evaluations}
+        stale = [file for file in self.path.glob("episodes/step-*.jsonl") if step_of(file) > step]
+        stale += [file for file in self.path.glob("eval/**/step-*.jsonl") if step_of(file) not in evaluated]
+        for file in stale:
+            file.unlink()
+
+
+def new_folder(label: str) -> Path:
+    """Make a folder under runs/ that no other process has."""
+    make_folder(Path("runs"))
+    stem = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{label}"
+    for path in (Path(f"{stem}-{count}" if count > 1 else stem) for count in itertools.count(1)):
+        with contextlib.suppress(FileExistsError):
+            path.mkdir()
+            return path
+    raise AssertionError
+
+
+def require_unused(path: Path | None) -> None:
+    for name in (name for name in _CONTENTS if path and (path / name).exists()):
+        raise UsageError(f"{path} already has its own {name}, which would be overwritten; set another output_dir")
+
+
+def require_replaceable(path: Path) -> Path:
+    """`path`, if a checkpoint may take its place: it is absent, empty, or a checkpoint itself."""
+    if path.exists() and (not path.is_dir() or (any(path.iterdir()) and not (path / OPTIMIZER).exists())):
+        raise UsageError(f"{path} is not a checkpoint, and saving would replace it; name a new folder")
+    return path.resolve()
+
+
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot make the folder {path}: {error.strerror}") from None
+
+
+def step_of(path: Path) -> int:
+    return int(path.stem.split("-")[1])
+
+
+def read_state(checkpoint: Path) -> dict[str, Any]:
+    if not (checkpoint / STATE).is_file():
+        raise UsageError(f"{checkpoint} is not a checkpoint: it has no {STATE}")
+    return _read_json(checkpoint / STATE)
+
+
+@contextlib.contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """A folder to fill, which becomes `path` only once it is whole and on disk."""
+    partial = path.with_name(path.name + ".partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        for each in [*partial.rglob("*"), partial]:
+            _sync(each)
+    except BaseException:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise
+    if path.exists():
+        _remove(path)
+    partial.rename(path)
+    _sync(path.parent)
+
+
+def _remove(folder: Path) -> None:
+    """Renamed first, so that a half-deleted checkpoint is never taken for a whole one."""
+    doomed = folder.with_name(folder.name + ".old.partial")
+    shutil.rmtree(doomed, ignore_errors=True)
+    shutil.rmtree(folder.rename(doomed))
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    try:
+        record = json.loads(file.read_text())
+    except ValueError as error:
+        raise UsageError(f"{file} is damaged: {error}") from None
+    if not isinstance(record, dict) or record.get("format") != FORMAT:
+        raise UsageError(f"{file} is not of format {FORMAT}, the one that this version of turngym reads")
+    return record
+
+
+def _write(file: Path, text: str) -> None:
+    temporary = file.with_name(file.name + ".tmp")
+    temporary.write_text(text, encoding="utf-8")
+    _sync(temporary)
+    temporary.replace(file)
+
+
+def _sync(path: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy(source, target)

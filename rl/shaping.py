@@ -1,0 +1,83 @@
+"""What happens to rewards between the environment and the advantage: clipping, scaling, length and KL penalties.
+
+Episode files and `reward/mean` keep the environment's own rewards.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .batch import Batch
+from .config import AlgorithmConfig
+from .losses import kl
+
+
+@dataclass(frozen=True)
+class Moments:
+    """The mean and sample standard deviation of all scores so far."""
+
+    count: int = 0
+    mean: float = 0.0
+    squares: float = 0.0
+    """The sum of squared distances from the mean."""
+
+    @property
+    def std(self) -> float:
+        return math.sqrt(self.squares / (self.count - 1)) if self.count > 1 else 1.0
+
+    def including(self, scores: Tensor) -> "Moments":
+        count, mean = self.count + len(scores), float(scores.mean())
+        shift = mean - self.mean
+        squares = self.squares + float(((scores - mean) ** 2).sum()) + shift**2 * self.count * len(scores) / count
+        return Moments(count, self.mean + shift * len(scores) / count, squares)
+
+
+def scale_rewards(batch: Batch, config: AlgorithmConfig, moments: Moments) -> Moments:
+    """Clip each episode's score and divide it by a standard deviation, never centring it. Returns the new moments."""
+    scores = batch.episode_rewards
+    if config.cliprange_reward:
+        batch.scale_rewards((config.cliprange_reward / scores.abs()).clamp(max=1))
+    if config.scale_reward == "none":
+        return moments
+    # "ref" keeps to the first batch whose scores differ.
+    if config.scale_reward == "running" or moments.squares < 1e-12:
+        moments = moments.including(batch.episode_rewards)
+    spread = config.ref_std if config.scale_reward == "ref" and config.ref_std else moments.std
+    if spread > 1e-6:
+        batch.scale_rewards(torch.full_like(scores, 1 / spread))
+    return moments
+
+
+def overlong_penalty(lengths: Tensor, limit: int, cache_length: int, factor: float) -> Tensor:
+    """0 for a reply of up to `limit - cache_length` tokens, falling to `-factor` at the limit."""
+    return -factor * ((lengths.double() - limit + cache_length) / cache_length).clamp(0, 1)
+
+
+def limit_lengths(batch: Batch, config: AlgorithmConfig, limit: int) -> None:
+    """Penalise replies that come near `limit` tokens, and mask those that were cut."""
+    if config.penalty_factor:
+        lengths = torch.zeros_like(batch.states).scatter_add(1, batch.turns, batch.sampled.long())
+        penalty = overlong_penalty(lengths, limit, config.cache_length or max(1, limit // 5), config.penalty_factor)
+        ends_turn = batch.turns != batch.turns.masked_fill(~batch.sampled, -1).roll(-1, 1)
+        ends_turn[:, -1] = True
+        batch.add_rewards(penalty.gather(1, batch.turns) * ends_turn)
+    if config.mask_truncated:
+        width = batch.states.shape[1]
+        stops = [[turn.stop == "length" for turn in episode.turns] for episode in batch.episodes]
+        cut = torch.tensor([row + [False] * (width - len(row)) for row in stops])
+        batch.mask = batch.mask & ~cut.gather(1, batch.turns)
+
+
+def penalise_kl(batch: Batch, config: AlgorithmConfig) -> None:
+    """Take the distance from the reference off each token's reward."""
+    if config.kl_penalty_fn != "none":
+        batch.add_rewards(-config.kl_coef * kl(batch.old_logprobs - batch.ref_logprobs, config.kl_penalty_fn))
+
+
+def adapted_kl_coef(coef: float, measured: float, episodes: int, config: AlgorithmConfig) -> float:
+    """The next coefficient: larger when the mean KL of an episode is above `kl_target`, smaller when it is below."""
+    if not config.kl_target:
+        return coef
+    return coef * (1 + min(max(measured / config.kl_target - 1, -0.2), 0.2) * episodes / config.kl_horizon)

@@ -1,0 +1,212 @@
+"""Sample strategies: where a step's batch comes from.
+
+A strategy is built before the model loads, so that a bad file is refused at once. Whatever it must remember lives in
+`self.state`, which checkpoints hold: values there are JSON, and are replaced, never changed in place.
+"""
+
+import json
+import math
+import time
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..agents import TokenSequence
+from ..envs import EnvError, UsageError, plain_json
+from ..interactions import Episode, Turn
+from .batch import Batch, group_of
+from .data import Dataset
+from .registry import register_sample_strategy
+
+if TYPE_CHECKING:
+    from .trainer import Trainer
+
+
+class Sample(NamedTuple):
+    batch: Batch
+    metrics: dict[str, float]
+    samples: list[Episode]
+    """To log: the worst episode and the best, or one row of data."""
+
+
+@register_sample_strategy("default")
+class SampleStrategy:
+    """Fresh episodes for an algorithm that plays, and the next rows of `data` for one that does not."""
+
+    def __init__(self, trainer: "Trainer") -> None:
+        self.trainer, self.config = trainer, trainer.config
+        schema = self.config.algorithm.record.schema
+        self.plays = schema == "experience"
+        self.data = Dataset(self.config.data, "sft" if self.plays else schema, self.config.seed)
+        self.pushed: list[Episode] = []
+        self.metrics: dict[str, float] = {}
+
+    @property
+    def state(self) -> dict[str, Any]:
+        return self.trainer.progress.strategy
+
+    def warmup_state(self, step: int) -> tuple[bool, bool]:
+        """Whether `step` trains as sft, and whether it is the last that does."""
+        return False, False
+
+    def sample(self, step: int) -> Sample:
+        """The batch of `step`, counted from 1."""
+        start, self.metrics = time.perf_counter(), {}
+        batch = self.warmup_batch() if self.warmup_state(step)[0] else self.batch(step)
+        ranked = sorted(batch.episodes[: int((~batch.expert_mask).sum())], key=lambda episode: episode.reward or 0)
+        samples = [ranked[0], ranked[-1]] if ranked else batch.episodes[:1]
+        return Sample(batch, self.metrics | {"time/rollout": time.perf_counter() - start}, samples)
+
+    def batch(self, step: int) -> Batch:
+        """What a strategy overrides."""
+        return Batch.of(self.experience(step)) if self.plays else Batch.of([], self.read(self.data, self.rows))
+
+    def warmup_batch(self) -> Batch:
+        raise NotImplementedError
+
+    @property
+    def rows(self) -> int:
+        """How many rows of data make a step. A preference pair is one."""
+        return self.config.groups * (1 if self.data.schema == "dpo" else self.config.group_size)
+
+    def experience(self, step: int) -> list[Episode]:
+        """Episodes to learn from, none of them failed: a round of play, and any that were pushed since the last."""
+        pushed, self.pushed = self.pushed, []
+        if not pushed:
+            self.trainer.player.require_game()
+        played = self.trainer.play(step) if self.trainer.player.ready else []
+        return [episode for episode in played if not episode.failed] + pushed
+
+    def push(self, data: Any) -> None:
+        """Add rows to the data or, for an algorithm that plays, episodes to the next step."""
+        if not self.plays:
+            return self.data.extend(data)
+        episodes = list(data)
+        if not all(isinstance(each, Episode) and each.tokenizer == self.trainer.agent.fingerprint for each in episodes):
+            raise UsageError(f"{self.config.algorithm.name} can only be given episodes that its own tokenizer wrote")
+        self.pushed += [episode for episode in episodes if not episode.failed]
+
+    def read(self, data: Dataset, count: int, name: str = "data") -> list[Episode]:
+        """The next `count` rows of `data`, less those that are too long. Its place is remembered under `name`."""
+        if not len(data):
+            raise UsageError(f"{self.config.algorithm.name} learns from a file: set data")
+        limit = min(self.config.interaction.max_prompt_length, self.trainer.agent.max_context or 2**31)
+        for _ in range(math.ceil(len(data) / count) + 1):
+            start = self.state.get(name, 0)
+            episodes, dropped = data.read(start, count, self.trainer.agent, limit)
+            self.state[name] = start + count
+            self.metrics["data/passes"] = (start + count) / len(data)
+            self.metrics["data/too_long"] = self.metrics.get("data/too_long", 0) + dropped
+            if episodes:
+                return episodes
+        raise UsageError(f"every row of {name} has more than {limit} tokens; see interaction.max_prompt_length")
+
+
+@register_sample_strategy("dpo")
+@register_sample_strategy("warmup")
+class Warmup(SampleStrategy):
+    """As the default, after `sft_warmup_steps` steps on `sft_warmup_dataset`."""
+
+    def __init__(self, trainer: "Trainer") -> None:
+        super().__init__(trainer)
+        settings = self.config.algorithm
+        self.warmup = Dataset(
+            settings.sft_warmup_dataset if settings.sft_warmup_steps else None, "sft", self.config.seed
+        )
+
+    def warmup_state(self, step: int) -> tuple[bool, bool]:
+        return step <= self.config.algorithm.sft_warmup_steps, step == self.config.algorithm.sft_warmup_steps
+
+    def warmup_batch(self) -> Batch:
+        return Batch.of([], self.read(self.warmup, self.rows, "sft_warmup_dataset"))
+
+
+@register_sample_strategy
+class Mix(Warmup):
+    """A round of play, followed by expert rows from `data`, which join no group."""
+
+    def batch(self, step: int) -> Batch:
+        experts = math.ceil(self.config.algorithm.expert_data_ratio * self.rows)
+        return Batch.of(self.experience(step), self.read(self.data, experts))
+
+
+@register_sample_strategy
+class Dapo(Warmup):
+    """Rounds of play until `groups` groups have rewards that differ, or `max_rounds` are spent."""
+
+    def batch(self, step: int) -> Batch:
+        mixed: list[list[Episode]] = []
+        episodes: list[Episode] = []
+        while len(mixed) < self.config.groups and self.metrics.get("rounds", 0) < self.config.algorithm.max_rounds:
+            episodes = self.experience(step)
+            mixed += [group for group in _grouped(episodes, group_of) if len({each.reward for each in group}) > 1]
+            self.metrics["rounds"] = self.metrics.get("rounds", 0) + 1
+        return Batch.of([episode for group in mixed[: self.config.groups] for episode in group] or episodes)
+
+
+@register_sample_strategy
+class Remax(Warmup):
+    """A round of play, and one greedy episode of each task as its baseline."""
+
+    def batch(self, step: int) -> Batch:
+        greedy = {group_of(each): each.reward for each in self.trainer.preview(step) if not each.failed}
+        episodes = [episode for episode in self.experience(step) if group_of(episode) in greedy]
+        if not episodes:
+            raise EnvError(f"no task of step {step} has both a greedy episode and a sampled one")
+        batch = Batch.of(episodes)
+        batch.baselines = torch.tensor([greedy[group_of(episode)] for episode in episodes], dtype=torch.float64)
+        return batch
+
+
+@register_sample_strategy
+class Rft(Warmup):
+    """The best distinct samples of a pool that grows every `n_improve_steps` steps, to be learned as demonstrations."""
+
+    def batch(self, step: int) -> Batch:
+        settings = self.config.algorithm
+        phase = (step - settings.sft_warmup_steps - 1) % settings.n_improve_steps
+        if phase == 0:
+            self.state["pool"] = self.state.get("pool", []) + [_packed(each) for each in self.experience(step)]
+        quantile = np.interp(
+            phase / settings.n_improve_steps, (0, 1), (settings.start_percentile, settings.end_percentile)
+        )
+        prompts = _grouped(self.state["pool"], lambda sample: sample["prompt"])
+        bars = np.array([np.quantile([sample["reward"] for sample in samples], quantile) for samples in prompts])
+        bars = np.clip(bars, bars.min() + 1e-3, bars.max() - 1e-3)
+        best = (
+            sample for samples, bar in zip(prompts, bars, strict=True) for sample in samples if sample["reward"] >= bar
+        )
+        distinct = {sample["sequences"]: sample for sample in best}
+        self.metrics |= {"rft/pool": len(self.state["pool"]), "rft/kept": len(distinct)}
+        return Batch.of([], [_unpacked(sample) for sample in distinct.values()])
+
+
+def _grouped(items: Iterable[Any], key: Any) -> list[list[Any]]:
+    groups: dict[Hashable, list[Any]] = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())
+
+
+def _packed(episode: Episode) -> dict[str, Any]:
+    """What rft keeps of an episode. Its sequences are one string, which is equal for equal samples."""
+    opening = [episode.task, next((message for message in episode.messages if message["role"] == "user"), None)]
+    sequences = [[each.tokens, each.mask, each.turns, list(each.legal.items())] for each in episode.sequences]
+    return {
+        "prompt": json.dumps(opening, default=plain_json),
+        "reward": episode.reward,
+        "sequences": json.dumps(sequences),
+    }
+
+
+def _unpacked(sample: dict[str, Any]) -> Episode:
+    sequences = [
+        TokenSequence(tokens, mask, [0.0] * len(tokens), turns, {at: tuple(allowed) for at, allowed in legal})
+        for tokens, mask, turns, legal in json.loads(sample["sequences"])
+    ]
+    turns = [Turn("") for _ in range(1 + max((max(each.turns) for each in sequences), default=0))]
+    return replace(Episode(reward=sample["reward"]), turns=turns, sequences=sequences)

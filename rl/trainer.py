@@ -1,0 +1,367 @@
+"""The training loop. There is one: every algorithm is a sample strategy, an advantage and a loss inside it."""
+
+import json
+import random
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+
+from ..envs import EnvError, UsageError, load_tasks, name_of
+from ..interactions import Episode, Summary
+from . import shaping
+from .batch import Batch
+from .config import AlgorithmConfig, EvalConfig, TrainConfig
+from .evaluation import Evaluator
+from .interrupts import Interrupts
+from .learner import Learner
+from .losses import kl
+from .observers import Observer, Printer
+from .optimizer import learning_rate
+from .play import Player, TextFunction, agent_for, as_text, hold_out, in_order
+from .registry import ADVANTAGES, SAMPLE_STRATEGIES, register_trainer
+from .run_folder import FORMAT, STATE, RunFolder, atomic_folder, read_state, require_replaceable, step_of
+from .weights import check_memory, is_adapter
+
+Stats = dict[str, float]
+
+
+@dataclass
+class Progress:
+    """All that a run must remember besides its tensors. Every random stream derives from the seed and these counts."""
+
+    kl_coef: float
+    step: int = 0
+    tasks_played: int = 0
+    updates: int = 0
+    moments: shaping.Moments = field(default_factory=shaping.Moments)
+    strategy: dict[str, Any] = field(default_factory=dict)
+    score: float | None = None
+    """How good the weights are after `step`, if that is known. The checkpoint with the best score is kept."""
+
+
+@register_trainer
+class Trainer:
+    """Trains `config.model`. If `config.output_dir` holds checkpoints of the same run, it starts from the newest.
+
+    `reward_fn` and `metric_fn` are called with the lists `samples`, `prompts` and `outputs`, and the tasks' other
+    columns. `logit_mask[previous, next]` forbids a token where it is True. `train_mode` is kept for subclasses.
+    """
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        reward_fn: TextFunction | None = None,
+        metric_fn: TextFunction | None = None,
+        logit_mask: Any = None,
+        stop_sequences: Sequence[str] | None = None,
+        train_mode: bool = False,
+    ) -> None:
+        if stop_sequences is not None:
+            stops = [stop_sequences] if isinstance(stop_sequences, str) else list(stop_sequences)
+            config = config.model_copy(
+                update={"interaction": config.interaction.model_copy(update={"stop_sequences": stops})}
+            )
+        self.config, self.train_mode = config, train_mode
+        self.observers: list[Observer] = [Printer()]
+        self.progress = Progress(config.algorithm.kl_coef)
+        self.summary = Summary()
+        """Of all the episodes that this trainer has played to learn from."""
+        self.samples: list[Episode] = []
+        """The latest step's worst and best episode."""
+        self._played: list[Episode] = []
+        self._interrupts = Interrupts()
+        self._sampled = 0
+
+        # Whatever can be refused is refused before the model loads.
+        self.folder = RunFolder(config, **({"reward_fn": name_of(reward_fn)} if reward_fn else {}))
+        self.player = Player(config, reward_fn)
+        held_out = None
+        if self.player.tasks is not None and config.eval.tasks is None:
+            self.player.tasks, held_out = hold_out(self.player.tasks, config.eval.holdout)
+        self.evaluator = Evaluator(self.player, held_out, metric_fn)
+        self.strategy = SAMPLE_STRATEGIES[config.algorithm.sample_strategy](self)
+        self._memory = check_memory(config)
+
+        self.agent = agent_for(config, trainable=not (config.lora or is_adapter(config.model)))
+        if not hasattr(self.agent, "model"):
+            raise UsageError(f"{name_of(config.model)} has no weights to train; its episodes can be `data` for sft")
+        if logit_mask is not None:
+            self.agent.logit_mask = torch.as_tensor(logit_mask, dtype=torch.bool)
+        self.learner = Learner(self.agent, config)
+        self.agent.version = 0
+        if self.folder.checkpoints():
+            self.load()
+
+    def learn(
+        self,
+        log_fn: Callable[[Stats], Any] | None = None,
+        save_fn: Callable[[dict[str, Any]], Any] | None = None,
+        eval_fn: Callable[["Trainer"], Any] | None = None,
+    ) -> list[Stats]:
+        """Train until `config.steps`, leave the weights in `model/`, and return every step's metrics.
+
+        `log_fn` gets each step's metrics, `save_fn` the parts of each checkpoint, and `eval_fn` the trainer after each
+        evaluation. Ctrl-C and SIGTERM save the last whole step, and raise `KeyboardInterrupt`.
+        """
+        with self.folder.opened(self.progress.step), self._interrupts, self.player.pool:
+            try:
+                self._tell("started", self)
+                self._evaluate_if_due(eval_fn)
+                while self.progress.step < self.config.steps:
+                    stats = self.step()
+                    results = self._evaluate_if_due(eval_fn)
+                    if self._save_is_due():
+                        self._checkpoint(save_fn)
+                    if log_fn:
+                        log_fn(stats | {f"eval/{key}": value for key, value in results.items()})
+                self._checkpoint(save_fn)
+                self.folder.publish()
+            except (KeyboardInterrupt, EnvError):
+                if not self._interrupts.held:
+                    self._checkpoint(save_fn)
+                raise
+            finally:
+                self._tell("stopped")
+        return self.folder.lines("metrics.jsonl")
+
+    def step(self) -> Stats:
+        """One step of `learn`. If it is cut short before the weights change, it has not happened."""
+        before, step, start = self.progress, self.progress.step + 1, time.perf_counter()
+        self.progress, self._played = replace(before, strategy=dict(before.strategy)), []
+        try:
+            batch, stats, self.samples = self.strategy.sample(step)
+            sampled = time.perf_counter()
+            settings = self._settings(step, batch)
+            self.learner.review(batch, settings)
+            if settings.advantage != "none":
+                self._estimate_advantages(batch, settings)
+            lr = learning_rate(self.config.optimizer, step, self.config.steps)
+            order = random.Random(f"minibatches {self.config.seed} {step}")
+            stats |= self.learner.update(batch, settings, lr, order, before.updates, self._interrupts.hold)
+        except BaseException:
+            self.progress = before
+            raise
+        stats = {"step": step, **_play_stats(self._played), **_policy_stats(batch, settings), "lr": lr, **stats}
+        if settings.use_reference and "kl" in stats:
+            stats["kl_coef"] = settings.kl_coef
+            self.progress.kl_coef = shaping.adapted_kl_coef(settings.kl_coef, stats["kl"], len(batch), settings)
+        self.progress.step = self.agent.version = step
+        self.progress.updates += int(stats["updates"])
+        self.progress.score = None if self._evaluates else _score(stats)
+        stats |= {"time/rollout": sampled - start, "time/update": time.perf_counter() - sampled}
+        self.folder.append("metrics.jsonl", stats)
+        self._tell("stepped", stats, self._played)
+        self._interrupts.release()
+        return stats
+
+    def play(self, step: int) -> list[Episode]:
+        """A round of play, on the next `groups` tasks. Strategies call this."""
+        interaction = self.config.interaction.model_copy(update={"output_dir": self.folder.path})
+        episodes = self._rollout(step, interaction, self.config.group_size)
+        self.progress.tasks_played += self.config.groups
+        self._played += episodes
+        for episode in episodes:
+            self.summary.add(episode)
+        return episodes
+
+    def preview(self, step: int) -> list[Episode]:
+        """One greedy episode of each task that `play` will play next. They are neither recorded nor learned from."""
+        return self._rollout(step, self.config.interaction.model_copy(update={"temperature": 0.0}), 1)
+
+    def _rollout(self, step: int, interaction: Any, group_size: int) -> list[Episode]:
+        self.player.require_game()
+        first = len(self._played) // self.config.group_size
+        groups = list(range(first, first + self.config.groups))
+        first_task = self.progress.tasks_played - first
+        episodes = in_order(
+            list(self.player.play(self.agent, interaction, groups, group_size, step=step, first_task=first_task))
+        )
+        failed = [episode for episode in episodes if episode.failed]
+        if 2 * len(failed) > len(episodes):
+            raise EnvError(
+                f"{len(failed)} of {len(episodes)} episodes failed in step {step}. The first:\n{failed[0].error}"
+            )
+        return episodes
+
+    def _settings(self, step: int, batch: Batch) -> AlgorithmConfig:
+        """The [algorithm] section as it holds for this step."""
+        if self.strategy.warmup_state(step)[0]:
+            return AlgorithmConfig(name="sft", importance_sampling="none")
+        settings = self.config.algorithm.model_copy(update={"kl_coef": self.progress.kl_coef})
+        if settings.importance_sampling == "auto":
+            sampled = (
+                episode
+                for episode, expert in zip(batch.episodes, batch.expert_mask.tolist(), strict=True)
+                if not expert
+            )
+            stale = any(episode.policy_version != self.agent.version for episode in sampled)
+            settings.importance_sampling = "token" if stale else "none"
+        return settings
+
+    def _estimate_advantages(self, batch: Batch, settings: AlgorithmConfig) -> None:
+        """Over the whole step, before it is split. Expert rows take no part."""
+        rows = (~batch.expert_mask).nonzero()[:, 0].tolist()
+        played = batch.take(rows)
+        self.progress.moments = shaping.scale_rewards(played, settings, self.progress.moments)
+        shaping.limit_lengths(played, settings, self.config.interaction.max_response_length)
+        shaping.penalise_kl(played, settings)
+        result = ADVANTAGES[settings.advantage](played, settings)
+        advantages, returns = result if isinstance(result, tuple) else (result, played.returns)
+        if advantages.shape not in (played.mask.shape, played.mask.shape[:1]):
+            raise UsageError(f"the advantage {settings.advantage!r} must be [B] or [B,T], not {list(advantages.shape)}")
+        batch.advantages[rows] = torch.where(played.mask, advantages.view(len(rows), -1), 0).float()
+        batch.mask[rows], batch.returns[rows] = played.mask, returns.float()
+
+    def push_to_store(self, data: Any) -> None:
+        """Add rows to an offline algorithm's data, or episodes to the next step of one that plays."""
+        self.strategy.push(data)
+
+    def add_eval_pipeline(self, prompts: Any) -> None:
+        """Evaluate on these prompts, or rows of tasks."""
+        self.evaluator.player.tasks = load_tasks(prompts)
+
+    def evaluate(self, folder: Path | None = None) -> Stats:
+        """Evaluate the current weights, as `[eval]` says."""
+        if not self.evaluator.ready:
+            raise UsageError("there is nothing to evaluate: it takes an env, or eval.tasks and a reward or metric_fn")
+        return self.evaluator.run(self.agent, self.learner.heads, self.progress.step, folder)
+
+    def sample(self, prompts: Sequence[Any], length: int | None = None, n_samples: int | None = None) -> list[str]:
+        """Replies of up to `length` tokens, drawn as in evaluation. `n_samples` goes round the prompts in order."""
+        count = len(prompts) if n_samples is None else n_samples
+        rows = [{"prompt": prompts[at % len(prompts)], "place": at} for at in range(count)]
+        plain = {"env": None, "env_args": {}, "reward": None, "group_reward": None, "eval": EvalConfig()}
+        player = Player(self.config.model_copy(update=plain | {"tasks": rows, "env_isolation": "thread"}))
+        _, interaction, guide = next(self.evaluator.variants(self.learner.heads))
+        interaction.max_response_length = length or interaction.max_response_length
+        self._sampled += 1
+        with player.pool:
+            played = player.play(
+                self.agent, interaction, count, 1, first_task=self._sampled * count, validation=True, guide=guide
+            )
+            episodes = sorted(played, key=lambda episode: episode.task["place"])
+        return as_text(episodes, self.agent, interaction)["outputs"]
+
+    def save(self, directory: str | Path | None = None) -> Path:
+        """Write the full training state, to the run's checkpoints unless a folder is given. It opens as a model too."""
+        if directory is None:
+            self.folder.claim()
+        path = (
+            self.folder.checkpoint_path(self.progress.step)
+            if directory is None
+            else require_replaceable(Path(directory))
+        )
+        try:
+            with atomic_folder(path) as folder:
+                self.learner.save(folder)
+                (folder / STATE).write_text(json.dumps({"format": FORMAT, **asdict(self.progress)}))
+        except (OSError, SafetensorError) as error:
+            raise OSError(f"could not save {path}, and earlier checkpoints are untouched: {error}") from error
+        return path
+
+    def load(self, directory: str | Path | None = None) -> None:
+        """Restore what `save` wrote: by default, the run's newest checkpoint."""
+        if directory is None and not self.folder.checkpoints():
+            raise UsageError("this run has no checkpoint to load")
+        path = self.folder.checkpoints()[-1] if directory is None else Path(directory)
+        state = {key: value for key, value in read_state(path).items() if key != "format"}
+        try:
+            self.learner.load(path)
+        except (OSError, SafetensorError, KeyError, RuntimeError) as error:
+            raise UsageError(f"{path} is damaged, or is not a checkpoint of this model: {error!r}") from error
+        self.progress = Progress(**state | {"moments": shaping.Moments(**state["moments"])})
+        self.agent.version = self.progress.step
+
+    def describe(self) -> dict[str, str]:
+        """The first lines of a run."""
+        config, tasks = self.config, self.player.tasks
+        work = f"{config.groups} groups of {config.group_size}" if self.strategy.plays else f"{self.strategy.rows} rows"
+        lines = {
+            "model": name_of(config.model),
+            "path": self.agent.path,
+            "memory": self._memory,
+            "env": config.env is not None and self.player.pool.name,
+            "tasks": tasks is not None
+            and f"{len(tasks):,} to train on, {len(self.evaluator.player.tasks or ()):,} to evaluate on",
+            "data": len(self.strategy.data) and f"{len(self.strategy.data):,} rows",
+            "algorithm": f"{config.algorithm.name}, {config.steps} steps of {work}, lr {config.optimizer.lr:g}",
+            "output": str(self.folder.path)
+            + (f", resuming after step {self.progress.step}" if self.progress.step else ""),
+        }
+        return {label: text for label, text in lines.items() if text}
+
+    @property
+    def _evaluates(self) -> bool:
+        return bool(self.config.eval_interval) and self.evaluator.ready
+
+    def _evaluate_if_due(self, eval_fn: Callable[["Trainer"], Any] | None) -> Stats:
+        step, interval = self.progress.step, self.config.eval_interval
+        if not interval or (step % interval and step < self.config.steps):
+            return {}
+        results = {}
+        if self._evaluates and all(line["step"] != step for line in self.folder.lines("evaluations.jsonl")):
+            results = self.evaluate(self.folder.path / "eval")
+            self.progress.score = _score(results)
+            self.folder.append("evaluations.jsonl", {"step": step, **results})
+            self._tell("evaluated", {"step": step, **results})
+        if eval_fn:
+            eval_fn(self)
+        return results
+
+    def _save_is_due(self) -> bool:
+        """At each interval, and whenever an evaluation is the best so far."""
+        step, score, interval = self.progress.step, self.progress.score, self.config.save_interval
+        if interval and step % interval == 0:
+            return True
+        if not self._evaluates or score is None:
+            return False
+        best = self.folder.best_checkpoint()
+        return best is None or score > read_state(best)["score"]
+
+    def _checkpoint(self, save_fn: Callable[[dict[str, Any]], Any] | None) -> None:
+        if self.progress.step in (0, *map(step_of, self.folder.checkpoints())):
+            return
+        self._interrupts.hold()
+        path = self.save()
+        self.folder.prune()
+        self._tell("saved", path)
+        if save_fn:
+            parts = {"model": self.agent.model, "heads": self.learner.heads, "optimizer": self.learner.optimizer.adamw}
+            save_fn(parts | {"directory": path})
+        self._interrupts.release()
+
+    def _tell(self, event: str, *details: Any) -> None:
+        for observer in self.observers:
+            getattr(observer, event)(*details)
+
+
+def _play_stats(episodes: list[Episode]) -> Stats:
+    """What the environments paid, before any strategy chose among episodes."""
+    if not episodes:
+        return {}
+    rewards = Counter(group for group, _ in {(each.group, each.reward) for each in episodes if not each.failed})
+    return Summary(episodes).metrics() | {"groups/mixed": sum(count > 1 for count in rewards.values()) / len(rewards)}
+
+
+def _policy_stats(batch: Batch, settings: AlgorithmConfig) -> Stats:
+    """What the step's log-probs, from before its update, say of the policy."""
+    sampled, stats = batch.sampled & ~batch.expert_mask[:, None], {}
+    if sampled.any():
+        stats["entropy"] = -batch.rollout_logprobs[sampled].mean()
+    if (both := sampled & batch.scored[:, None]).any():
+        stats["logprob_gap"] = (batch.old_logprobs - batch.rollout_logprobs)[both].abs().mean()
+        if settings.use_reference:
+            stats["kl"] = kl(batch.old_logprobs - batch.ref_logprobs, "k3")[both].sum() / both.any(1).sum()
+    return {name: float(value) for name, value in stats.items()}
+
+
+def _score(stats: Stats) -> float | None:
+    """Mean reward, of the best variant if there are several; without rewards, the loss negated."""
+    rewards = [value for key, value in stats.items() if key.partition("@")[0] == "reward/mean"]
+    return max(rewards) if rewards else -stats["loss"] if "loss" in stats else None
