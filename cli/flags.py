@@ -22,11 +22,15 @@ _NOT_OFFERED = {"interaction.output_dir"}
 def with_flags(cls: type[Settings], command: Callable[[Values, Values], None]) -> Callable[..., None]:
     """`command(file's settings, flags' settings)` as a function that takes a file, and a flag for each option."""
 
+    fields = {name.replace(".", "__"): field for name, field in options(cls)}
+
     def run(config: Path | None = None, /, **flags: Any) -> None:
         changes: Values = {}
         for name, value in flags.items():
             *table, key = name.split("__")
             value = {inner: _typed(text) for inner, text in value.items()} if isinstance(value, dict) else value
+            if isinstance(value, list) and len(value) == 1 and typing.get_origin(fields[name].annotation) is not list:
+                value = value[0]  # The key takes one value or several.
             (changes.setdefault(table[0], {}) if table else changes)[key] = value
         settings = read_settings(config) if config else {}
         refuse_recorded_objects(merged(settings, changes))
@@ -48,8 +52,8 @@ def _flag(name: str, field: FieldInfo, group: Group) -> inspect.Parameter:
     """Only the type of a value is parsed here. The config class checks it, as it does a file's."""
     kinds = {typing.get_origin(kind) or kind for kind in (field.annotation, *typing.get_args(field.annotation))}
     shapes = {dict: dict[str, str], list: list[str], bool: bool, Literal: field.annotation}
-    single = next((kind for kind in (int, float, Path) if kind in kinds and list not in kinds), str)
-    shape = shapes.get(typing.get_origin(field.annotation) or field.annotation, single)
+    single = next((kind for kind in (int, float, Path) if kind in kinds), str)
+    shape = shapes.get(typing.get_origin(field.annotation) or field.annotation, list[str] if list in kinds else single)
     flag = "--" + name.replace("_", "-")
     default = _default(field)
     parameter = Parameter(
@@ -59,17 +63,11 @@ def _flag(name: str, field: FieldInfo, group: Group) -> inspect.Parameter:
         show_default=False,
         negative=None if shape is bool else (),
         consume_multiple=list in kinds,
-        # A key that takes one value or several gets a list only when it was given several.
-        **({"converter": _one_or_many, "n_tokens": -1} if list in kinds and shape is str else {}),
     )
     annotation: Any = Annotated[shape | None, parameter]
     return inspect.Parameter(
         name.replace(".", "__"), inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )
-
-
-def _one_or_many(kind: Any, tokens: Any) -> Any:
-    return tokens[0].value if len(tokens) == 1 else [token.value for token in tokens]
 
 
 def _typed(text: str) -> Any:

@@ -86,7 +86,7 @@ def evaluate(settings: Values, flags: Values) -> None:
 
 
 def _quieten() -> None:
-    """transformers draws a bar each time that it loads or saves, across ours."""
+    """transformers would draw a bar for loading weights, even into a pipe."""
     from transformers.utils import logging
 
     logging.disable_progress_bar()

@@ -177,6 +177,8 @@ def _messages(value: Any, role: str) -> list[Message]:
         return [{"role": who, "content": text} for who, text in zip(itertools.cycle(("user", "assistant")), value)]
     if not all(isinstance(item, Mapping) and "role" in item for item in value):
         raise ValueError("a message needs a `role` and `content`")
+    if not all(isinstance(item.get("content"), str | None) for item in value):
+        raise ValueError("a message's `content` must be text")
     # Arrow tables give every message every key that any has.
     return [{"content": ""} | {key: part for key, part in item.items() if part is not None} for item in value]
 

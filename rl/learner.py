@@ -4,6 +4,7 @@ A step's batch is cut into minibatches, each one optimizer step, and each of tho
 memory. Token weights are fixed before the second cut, so neither it nor the rows skipped change the update.
 """
 
+import contextlib
 import math
 import random
 from collections import Counter
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers.utils import logging
 
 from .batch import Batch, Prediction, spread
 from .config import AlgorithmConfig, TrainConfig
@@ -31,7 +33,7 @@ class Learner:
         agent.model, self.heads = self.weights.model, self.weights.heads
         self.scorer = Scorer(agent, config.token_budget)
         self.optimizer = Optimizer(self.weights.trainable, config.optimizer)
-        self._normalizer = config.interaction.max_prompt_length
+        self._normalizer, self._template = config.interaction.max_prompt_length, config.chat_template
 
     @torch.no_grad()
     def review(self, batch: Batch, config: AlgorithmConfig) -> None:
@@ -127,17 +129,31 @@ class Learner:
 
     def save(self, folder: Path) -> None:
         """Write a folder that `from_pretrained` opens, with the heads and the optimizer beside the model."""
-        self.agent.model.save_pretrained(folder)
+        with _without_progress_bars():
+            self.agent.model.save_pretrained(folder)
         self.agent.tokenizer.save_pretrained(folder)
-        if self.agent.chat.template:
-            (folder / "chat_template.jinja").write_text(self.agent.chat.template, encoding="utf-8")
+        if self._template:
+            (folder / "chat_template.jinja").write_text(self._template, encoding="utf-8")
         self.heads.save(folder)
         self.optimizer.save(folder / OPTIMIZER)
 
     def load(self, folder: Path) -> None:
-        load_weights(self.agent.model, folder)
+        with _without_progress_bars():
+            load_weights(self.agent.model, folder)
         self.heads.load(folder)
         self.optimizer.load(folder / OPTIMIZER)
+
+
+@contextlib.contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    """transformers draws a bar each time that it saves or loads, across the run's own lines."""
+    shown = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if shown:
+            logging.enable_progress_bar()
 
 
 def _minibatches(units: list[list[int]], size: int, order: random.Random) -> list[list[int]]:

@@ -9,7 +9,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ..envs import EnvPool, UsageError, load_object, load_tasks, one_turn
+from ..envs import EnvPool, TaskEnv, UsageError, load_object, load_tasks, one_turn
 from ..envs.tasks import Rows
 from ..interactions import Episode, EpisodeWriter, InteractionConfig, InteractionManager
 from ..interactions.files import step_file
@@ -21,6 +21,13 @@ TextFunction = Callable[..., Any]
 _MOST_HELD_OUT = 256
 
 
+class Prompt(TaskEnv):
+    """Shows a task's prompt, and neither pays nor says what is a success."""
+
+    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+        return "", 0.0, True, False, {}
+
+
 class Player:
     """A config's environments and tasks, kept from one rollout to the next."""
 
@@ -30,7 +37,7 @@ class Player:
         self.group_reward = load_object(config.group_reward)
         self.rewarded = not (config.env is None and config.reward is None and reward_fn is None)
         """Whether anything pays a reward. Without one, prompts can still be answered."""
-        env = one_turn(config.reward or _no_reward) if config.env is None else config.env
+        env = config.env if config.env is not None else Prompt if config.reward is None else one_turn(config.reward)
         self.pool = EnvPool(env, config.env_args, config.env_isolation, config.max_envs)
 
     @property
@@ -168,7 +175,3 @@ def _add_scores(episodes: list[Episode], reward_fn: TextFunction, agent: Any, in
         else:
             turn.info.pop("token_rewards", None)
             episode.fail(f"reward_fn returned {score!r}")
-
-
-def _no_reward(reply: str, task: Any) -> float:
-    return 0.0

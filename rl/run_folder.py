@@ -99,7 +99,8 @@ class RunFolder:
     def claim(self, **changes: Any) -> None:
         """Record whose folder this is."""
         make_folder(self.path)
-        record = self._record() | {"format": FORMAT, "settings": self._identity} | changes
+        record = self._record() | {"format": FORMAT, "folder": str(self.path.resolve()), "settings": self._identity}
+        record |= changes
         _write(self.path / "run.json", json.dumps(record, indent=1))
         _write(self.path / "config.toml", tomli_w.dumps(self.settings | {"output_dir": str(self.path.resolve())}))
 
@@ -132,6 +133,9 @@ class RunFolder:
         elif self.checkpoints() or self.lines("metrics.jsonl") or (self._path / "model").exists():
             before, now = record["settings"], self._identity
             for key in sorted(key for key in {*before, *now} if before.get(key) != now.get(key)):
+                # A project that has moved as a whole names the same files, as seen from the run.
+                if _seen_from(record["folder"], before.get(key)) == _seen_from(self._path.resolve(), now.get(key)):
+                    continue
                 raise UsageError(
                     f"{self._path} holds a different run: its {key} is {before.get(key, 'unset')!r}, "
                     f"not {now.get(key, 'unset')!r}; set another output_dir"
@@ -208,6 +212,15 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         _remove(path)
     partial.rename(path)
     _sync(path.parent)
+
+
+def _seen_from(folder: str | Path, value: Any) -> Any:
+    if isinstance(value, list | dict):
+        return [
+            _seen_from(folder, item)
+            for item in (sorted(map(list, value.items())) if isinstance(value, dict) else value)
+        ]
+    return os.path.relpath(value, folder) if isinstance(value, str) and os.path.isabs(value) else value
 
 
 def _remove(folder: Path) -> None:
