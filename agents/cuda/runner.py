@@ -1,0 +1,134 @@
+"""The sampler's passes on a GPU: one upload and one graph launch each, and no wait for the device.
+
+A pass is padded to a bucket's size, and all that varies within a bucket is read from one buffer on the device. Graphs
+hold the addresses of a rollout's weights and pool, so they are freed with them and can never replay an old policy.
+"""
+
+import threading
+from bisect import bisect_left
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..attention import Run
+from ..network import Network
+from ..runner import Runner
+from .attention import Layout, Pool, tile_length
+
+BUCKETS = (16, 32, 64, 128, 192, 256, 320, 384, 512, 768, 1024, 1536, 2048, 3072, 4096)
+Pass = Callable[[], Tensor]
+Recorder = Callable[[Pass], Pass]
+"""Records the device's work in a pass without doing it, and gives a function that does it."""
+
+_capturing = threading.Lock()
+_capture_stream = cache(torch.cuda.Stream)
+
+
+class Heads(NamedTuple):
+    """What one layer asks of attention."""
+
+    queries: int
+    keys: int
+    size: int
+    value_size: int
+    scale: float
+    window: int | None
+    softcap: float | None
+
+
+class GraphRecorder:
+    """Records CUDA graphs that share their scratch memory: a result holds only until the next of them runs."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.memory = device, torch.cuda.graph_pool_handle()
+        with _capturing:  # a capture cannot take memory back from the allocator's cache, nor from dead graphs
+            torch.cuda.empty_cache()
+
+    def __call__(self, compute: Pass) -> Pass:
+        # `torch.cuda.graph` would also wait for the device and empty the cache, at every capture.
+        with _capturing, torch.cuda.device(self.device), torch.cuda.stream(_capture_stream(self.device)):
+            graph = torch.cuda.CUDAGraph()
+            graph.capture_begin(self.memory, capture_error_mode="thread_local")  # environments may use the GPU too
+            try:
+                result = compute()
+            finally:
+                graph.capture_end()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+
+class KernelRunner(Runner):
+    """Without a `recorder`, it launches every kernel of every pass."""
+
+    max_tokens = BUCKETS[-1]
+
+    def __init__(
+        self,
+        network: Network,
+        capacity: int,
+        layers: Mapping[int, Heads],
+        recorder: Callable[[torch.device], Recorder] | None,
+        buffer_size: int = 1 << 22,
+    ) -> None:
+        super().__init__(network, capacity)
+        self.tile = tile_length(network.model.config)
+        empty = partial(torch.empty, dtype=network.dtype, device=network.device)
+        self.pool = {  # padding writes to the one spare slot
+            layer: (empty(capacity + 1, heads.keys, heads.size), empty(capacity + 1, heads.keys, heads.value_size))
+            for layer, heads in layers.items()
+        }
+        self._recorder = recorder
+        self._new_buffer(buffer_size)
+
+    def _new_buffer(self, size: int) -> None:
+        self._buffer = torch.empty(size, dtype=torch.int32, device=self.network.device)
+        self._graphs: dict[int, Pass | None] = {}
+        """For each bucket that has run, its graph once it has one."""
+        self._record = self._recorder and self._recorder(self.network.device)
+
+    def forward(self, tokens: list[int], runs: list[Run], rows: list[int]) -> Tensor:
+        """Store the keys of the runs' new `tokens`, and give the final hidden states at `rows` of them.  -> [N, H]"""
+        size = BUCKETS[bisect_left(BUCKETS, len(tokens))]
+        staged = self._stage(size, tokens, runs, rows)
+        if len(staged) > len(self._buffer):
+            self._new_buffer(2 * len(staged))
+        self._buffer[: len(staged)].copy_(staged, non_blocking=True)
+        # A bucket's first pass compiles and loads whatever it needs, which a capture may not; its second is captured.
+        compute = partial(self._compute, size)
+        if size not in self._graphs or self._record is None:
+            self._graphs[size] = None
+        elif self._graphs[size] is None:
+            self._graphs[size] = self._record(compute)
+        hidden = (self._graphs[size] or compute)()
+        return hidden.index_select(0, self._buffer[len(staged) - len(rows) : len(staged)])
+
+    def _stage(self, size: int, tokens: list[int], runs: list[Run], rows: list[int]) -> Tensor:
+        """The buffer's content: `size` each of ids, positions, written slots and tiles, then the table, then `rows`."""
+        layout = Layout(runs, self.tile)
+        table_end = 7 * size + layout.table_size
+        # A new tensor each time, as the last may still be on its way. torch reuses pinned memory once it has arrived.
+        staged = torch.empty(table_end + len(rows), dtype=torch.int32, pin_memory=self._buffer.is_cuda)
+        flat = staged.numpy()
+        table = np.concatenate([run.slots for run in runs], out=flat[7 * size : table_end])
+        flat[: 7 * size], flat[table_end:] = 0, rows
+        columns = flat[: 3 * size].reshape(3, size)
+        columns[2] = self.capacity
+        columns[:, : len(tokens)] = tokens, layout.positions, table[layout.entries]
+        flat[3 * size : 3 * size + layout.tiles.size] = layout.tiles.reshape(-1)
+        return staged
+
+    def _compute(self, size: int) -> Any:
+        ids, positions, written = (column.long() for column in self._buffer[: 3 * size].view(3, size))
+        tiles, table = self._buffer[3 * size : 7 * size].view(size, 4), self._buffer[7 * size :]
+        attend = Pool(self.pool, written, tiles, table, self.tile)
+        return self.network.body(input_ids=ids[None], position_ids=positions[None], use_cache=False, attend=attend)[0][
+            0
+        ]
