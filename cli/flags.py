@@ -28,7 +28,7 @@ def with_flags(cls: type[Settings], command: Callable[[Values, Values], None]) -
         changes: Values = {}
         for name, value in flags.items():
             *table, key = name.split("__")
-            value = {inner: _typed(text) for inner, text in value.items()} if isinstance(value, dict) else value
+            value = {inner: typed(text) for inner, text in value.items()} if isinstance(value, dict) else value
             if isinstance(value, list) and len(value) == 1 and typing.get_origin(fields[name].annotation) is not list:
                 value = value[0]  # The key takes one value or several.
             (changes.setdefault(table[0], {}) if table else changes)[key] = value
@@ -70,7 +70,7 @@ def _flag(name: str, field: FieldInfo, group: Group) -> inspect.Parameter:
     )
 
 
-def _typed(text: str) -> Any:
+def typed(text: str) -> Any:
     """A value of a free-form table: JSON where it is that, such as 4 or false, and otherwise the text."""
     try:
         return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))

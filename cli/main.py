@@ -8,7 +8,7 @@ from cyclopts import App, CycloptsError
 
 from ..envs import EnvError, UsageError, printable
 from ..rl.config import RolloutConfig, TrainConfig
-from . import run_commands
+from . import env_commands, run_commands
 from .flags import with_flags
 
 app = App(
@@ -21,6 +21,9 @@ app = App(
 app.command(with_flags(TrainConfig, run_commands.train), name="train", sort_key=0)
 app.command(with_flags(RolloutConfig, run_commands.rollout), name="rollout", sort_key=1)
 app.command(with_flags(RolloutConfig, run_commands.evaluate), name="eval", sort_key=2)
+app.command(env_commands.check, sort_key=3)
+app.command(env_commands.play, sort_key=4)
+app.command(env_commands.serve_env, sort_key=5)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

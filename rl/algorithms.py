@@ -62,6 +62,8 @@ class Algorithm:
         settings, interaction = config.algorithm, config.interaction
         if settings.sft_warmup_steps and settings.sft_warmup_dataset is None:
             raise UsageError("algorithm.sft_warmup_steps needs algorithm.sft_warmup_dataset")
+        if settings.sft_warmup_steps and settings.sample_strategy == "default":
+            raise UsageError('the sample strategy "default" has no warm-up; set algorithm.sample_strategy to "warmup"')
         if settings.advantage in ("gae", "ppo") and not self.use_critic:
             raise UsageError(f"the advantage 'gae' needs a value head, which {self.name} lacks; use ppo")
         if settings.kl_penalty_fn != "none" and settings.advantage == "none":
@@ -107,7 +109,7 @@ _PPO = {
 }
 _DAPO = {"clip_range_high": 0.28, "clip_ratio_c": 0.0, "mask_truncated": True, "penalty_factor": 1.0}
 _GSPO = {"clip_range_low": 3e-4, "clip_range_high": 4e-4, "loss_agg_mode": "seq-mean-token-mean"}
-_DPO = {"beta": 0.1, "loss_agg_mode": "seq-mean-token-mean"}
+_DPO = {"beta": 0.1, "kl_loss_fn": "k2", "loss_agg_mode": "seq-mean-token-mean"}
 _ILQL = {"tau": 0.7, "gamma": 0.99}
 
 for _algorithm in (

@@ -9,7 +9,15 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    ValidationError,
+    model_validator,
+)
 from pydantic.fields import FieldInfo
 
 from ..envs import Isolation, UsageError
@@ -21,6 +29,8 @@ from .registry import ADVANTAGES, ALGORITHMS, LOSSES, SAMPLE_STRATEGIES
 Estimator = Literal["none", "k1", "k2", "k3", "abs"]
 Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
 Fraction = Annotated[float, Field(ge=0, le=1)]
+Rows = Annotated[Any, AfterValidator(lambda rows: list(rows) if isinstance(rows, Iterator) else rows)]
+"""A file or a sequence. An iterator is read at once, since rows are needed more than once."""
 TopP = Annotated[float, Field(gt=0, le=1)]
 
 
@@ -81,7 +91,7 @@ class AlgorithmConfig(Settings):
     """Train only this many of the top blocks, and what follows them; -1 is the whole model. LoRA overrides it."""
     sft_warmup_steps: int = Field(default=0, ge=0)
     """The first steps train as sft, on sft_warmup_dataset."""
-    sft_warmup_dataset: Any = None
+    sft_warmup_dataset: Rows = None
     """Episodes or chats for those steps."""
     lam: Fraction = 1.0
     """ppo: lambda of generalised advantage estimation."""
@@ -204,7 +214,7 @@ class EvalConfig(Settings):
     """An environment in place of the run's."""
     env_args: dict[str, Any] = Field(default={})
     """Arguments laid over the run's."""
-    tasks: Any = None
+    tasks: Rows = None
     """The rows to evaluate on. If unset, a training run holds out some of its own."""
     holdout: float = Field(default=0.05, ge=0, lt=1)
     """The part of the run's tasks that is held out, up to 256 rows."""
@@ -233,7 +243,7 @@ class RolloutConfig(Settings):
     """A gymnasium id, file.py:Class, module:Class, an http:// address, or SUITE:ID."""
     env_args: dict[str, Any] = Field(default={})
     """Arguments for the environment's constructor."""
-    tasks: Any = None
+    tasks: Rows = None
     """A file of rows. Each group gets one as options["task"]."""
     reward: Any = None
     """Without env: how the reply to a task's prompt is scored."""
@@ -290,7 +300,7 @@ class TrainConfig(RolloutConfig):
 
     steps: int = Field(default=100, ge=1)
     """Rounds of playing and updating. Raising it continues a finished run."""
-    data: Any = None
+    data: Rows = None
     """For sft, dpo, ilql and mix: a file of episodes, chats or preference pairs, or a folder of episodes."""
     eval_interval: int = Field(default=100, ge=0)
     """Evaluate first, last and every so many steps; 0 is never."""
@@ -322,7 +332,7 @@ def sections(cls: type[Settings]) -> dict[str, type[Settings]]:
     return {
         name: kind
         for name, field in cls.model_fields.items()
-        for kind in (field.annotation, *typing.get_args(field.annotation))
+        for kind in typing.cast(tuple[Any, ...], (field.annotation, *typing.get_args(field.annotation)))
         if type(kind) is type(Settings) and issubclass(kind, Settings)
     }
 

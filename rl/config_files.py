@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..envs import UsageError, name_of, plain_json
+from ..envs import UsageError, load_tasks, name_of, plain_json
 from ..envs.tasks import read_text
 from ..interactions.config import Settings
 from .config import RolloutConfig, TrainConfig
@@ -77,8 +77,10 @@ def _plain(value: Any, key: str = "") -> Any:
     if type(value) in (str, int, float, bool):
         return value
     if key in _ROW_KEYS:
-        sample = json.dumps([value[at] for at in range(0, len(value), len(value) // 64 + 1)], default=_spelled)
-        return f"{_OBJECT}{len(value)} rows, {hashlib.sha256(sample.encode()).hexdigest()[:12]}"
+        rows = load_tasks(value)
+        some = [rows[at] for at in range(0, len(rows), len(rows) // 64 + 1)]
+        sample = json.dumps(some, default=_spelled, skipkeys=True)
+        return f"{_OBJECT}{len(rows)} rows, {hashlib.sha256(sample.encode()).hexdigest()[:12]}"
     if isinstance(value, Mapping):
         return {str(name): _plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple):

@@ -5,18 +5,21 @@ Every row's shape is checked when the file is opened, before a model loads. Rows
 
 import functools
 import itertools
+import json
 import math
 import numbers
 import os
 import random
-import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..agents import TokenSequence
 from ..envs import Message, UsageError, load_tasks
+from ..envs.tasks import Rows
 from ..interactions import Episode, Turn
 from ..interactions.files import from_record
 
@@ -59,9 +62,9 @@ class Dataset:
     def extend(self, source: Any) -> None:
         """Add the rows of a file, a folder of episode files, or a sequence. Failed episodes are left out."""
         for name, rows in _parts(source):
-            for index, row in enumerate(rows):
+            for index in range(len(rows)):
                 try:
-                    reward = _examples(row, self.schema)[0].reward
+                    reward = _examples(rows[index], self.schema)[0].reward
                 except (KeyError, TypeError, ValueError) as error:
                     cause = f"it has no {error}" if isinstance(error, KeyError) else error
                     raise UsageError(f"{name}, row {index + 1}: {cause}. A row is {_SHAPES[self.schema]}") from None
@@ -69,10 +72,10 @@ class Dataset:
                     self._rows.append((rows, index))
                     self._rewards.append(reward)
         if not self._rows:
-            raise UsageError(f"every episode in {_name(source)} failed, so there is nothing to learn from")
+            raise UsageError(f"{_name(source)} has nothing to learn from: it is empty, or every episode failed")
         if self.schema == "scored":
-            spread = statistics.stdev(self._rewards) if len(self._rewards) > 1 else 0.0
-            self._scale = statistics.fmean(self._rewards), spread or 1.0
+            differ = min(self._rewards) < max(self._rewards)
+            self._scale = float(np.mean(self._rewards)), float(np.std(self._rewards, ddof=1)) if differ else 1.0
 
     def read(self, start: int, count: int, agent: Any, limit: int) -> tuple[list[Episode], int]:
         """`count` rows from place `start` in the stream, and how many were dropped for exceeding `limit` tokens.
@@ -127,7 +130,13 @@ def _parts(source: Any) -> list[tuple[str, Sequence[Any]]]:
     files = sorted(folder.glob("*.jsonl")) if path.is_dir() else [path]
     if not files:
         raise UsageError(f"{folder} holds no .jsonl files")
-    return [(str(file), load_tasks(file)) for file in files]
+    return [(str(file), _whole_lines(file) if folder.name == "episodes" else load_tasks(file)) for file in files]
+
+
+def _whole_lines(file: Path) -> Sequence[Any]:
+    """The rows of a file that a run may still be writing, or was killed while writing."""
+    lines = file.read_bytes().split(b"\n")[:-1]
+    return Rows(len(lines), lambda at: json.loads(lines[at]))
 
 
 def _examples(row: Any, schema: str) -> list[Example]:

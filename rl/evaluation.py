@@ -68,7 +68,7 @@ class Evaluator:
             yield (
                 suffix,
                 base.model_copy(update=values | {"eval_temperature": None}),
-                heads.guide(beta) if steered else None,
+                heads and heads.guide(beta),
             )
 
     def run(

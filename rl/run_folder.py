@@ -88,9 +88,12 @@ class RunFolder:
             raise UsageError(f"another process is training in {self.path}") from None
         with lock:
             self._refuse_other_contents()
-            if (saved := self.checkpoints()) and step_of(saved[-1]) > step:
+            # A finished run whose checkpoints were deleted must not start again over its own results.
+            reached = max([self._record().get("finished", 0), *map(step_of, self.checkpoints())])
+            if reached > step:
                 raise UsageError(
-                    f"{self.path} has reached step {step_of(saved[-1])}; to go on from {step}, set a new output_dir"
+                    f"{self.path} has reached step {reached}, but this trainer is at step {step}; set a new "
+                    f"output_dir, and {self.path / 'model'} as the model if its checkpoints are gone"
                 )
             self.claim()
             self._rewind(step)

@@ -34,18 +34,14 @@ def train(
         if samples is None or len(samples) != len(rewards):
             raise UsageError("`rewards` needs `samples`, one for each")
         samples = [_row(sample) | {"reward": float(reward)} for sample, reward in zip(samples, rewards, strict=True)]
-    given = {
+    given: dict[str, Any] = {
         key: value for key, value in (("model", model_path), ("tasks", prompts), ("data", samples)) if value is not None
     }
     if config is None:
         implied = "ppo" if reward_fn else "ilql" if rewards is not None else "sft" if samples is not None else "grpo"
-        algorithm = settings.pop("algorithm", {})
-        config = TrainConfig(
-            **settings | given,
-            algorithm={"name": implied, **algorithm} if isinstance(algorithm, Mapping) else algorithm,
-        )
-    else:
-        config = TrainConfig(**dict(config) | given)
+        algorithm = settings.get("algorithm", {})
+        settings["algorithm"] = {"name": implied, **algorithm} if isinstance(algorithm, Mapping) else algorithm
+    config = TrainConfig(**(settings if config is None else dict(config)) | given)
     if eval_prompts is not None:
         config.eval = config.eval.model_copy(update={"tasks": eval_prompts})
     trainer: Trainer = TRAINERS[config.trainer](config, reward_fn, metric_fn, logit_mask, stop_sequences)

@@ -153,7 +153,9 @@ class Trainer:
             self.progress.kl_coef = shaping.adapted_kl_coef(settings.kl_coef, stats["kl"], len(batch), settings)
         self.progress.step = self.agent.version = step
         self.progress.updates += int(stats["updates"])
-        self.progress.score = None if self._evaluates else _score(stats)
+        self.progress.score = (
+            None if self._evaluates else _best_reward(stats) if self.strategy.plays else -stats["loss"]
+        )
         stats |= {"time/rollout": sampled - start, "time/update": time.perf_counter() - sampled}
         self.folder.append("metrics.jsonl", stats)
         self._tell("stepped", stats, self._played)
@@ -275,7 +277,7 @@ class Trainer:
             self.learner.load(path)
         except (OSError, SafetensorError, KeyError, RuntimeError) as error:
             raise UsageError(f"{path} is damaged, or is not a checkpoint of this model: {error!r}") from error
-        self.progress = Progress(**state | {"moments": shaping.Moments(**state["moments"])})
+        self.progress = Progress(moments=shaping.Moments(**state.pop("moments")), **state)
         self.agent.version = self.progress.step
 
     def describe(self) -> dict[str, str]:
@@ -307,7 +309,7 @@ class Trainer:
         results = {}
         if self._evaluates and all(line["step"] != step for line in self.folder.lines("evaluations.jsonl")):
             results = self.evaluate(self.folder.path / "eval")
-            self.progress.score = _score(results)
+            self.progress.score = _best_reward(results)
             self.folder.append("evaluations.jsonl", {"step": step, **results})
             self._tell("evaluated", {"step": step, **results})
         if eval_fn:
@@ -361,7 +363,6 @@ def _policy_stats(batch: Batch, settings: AlgorithmConfig) -> Stats:
     return {name: float(value) for name, value in stats.items()}
 
 
-def _score(stats: Stats) -> float | None:
-    """Mean reward, of the best variant if there are several; without rewards, the loss negated."""
-    rewards = [value for key, value in stats.items() if key.partition("@")[0] == "reward/mean"]
-    return max(rewards) if rewards else -stats["loss"] if "loss" in stats else None
+def _best_reward(stats: Stats) -> float | None:
+    """Mean reward, of the best variant if there are several."""
+    return max((value for key, value in stats.items() if key.partition("@")[0] == "reward/mean"), default=None)

@@ -7,6 +7,7 @@ import gymnasium
 import tiny
 import torch
 
+from turngym.envs import load_object
 from turngym.rl import TrainConfig, Trainer
 
 WORDS = ["red", "green", "blue", "gold"]
@@ -73,3 +74,8 @@ def first_gradient(made):
 
 def lines(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def call(file, name, *arguments):
+    """For another process, which cannot import a test module by name."""
+    load_object(f"{file}:{name}")(*arguments)

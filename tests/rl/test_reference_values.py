@@ -177,7 +177,7 @@ def randomwalks(inputs):
 
 
 FUNCTIONS = {
-    **{f"{name}_loss": policy_loss(name=name) for name in ("gspo", "cispo", "opmd", "sft", "mix", "dpo")},
+    **{f"{name}_loss": policy_loss(name=name, kl_coef=0) for name in ("gspo", "cispo", "opmd", "sft", "mix", "dpo")},
     "ppo_loss": policy_loss(),
     **{name: episode_advantage(name) for name in ("grpo", "opmd", "rloo")},
     **{name: turn_advantage(name) for name in ("gigpo", "rebn")},

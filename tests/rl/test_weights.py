@@ -1,0 +1,103 @@
+import peft
+import pytest
+import tiny
+import torch
+import training
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from turngym.envs import UsageError
+from turngym.rl import Batch, TrainConfig, Trainer, heads
+
+PLAY = {"env_args": {"choices": True}, "optimizer": {"lr": 0.01}}
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_lora_trains_only_adapters_and_its_model_opens_in_peft(tmp_path, family):
+    base = tiny.folder(tmp_path / "base", family, training.tokenizer())
+    trainer = training.trainer(tmp_path / "run", model=base, lora={"r": 2}, **PLAY)
+    assert all(line["logprob_gap"] < 1e-5 for line in trainer.learn())
+    opened, ids = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run/model"), torch.arange(8)[None]
+    untrained = AutoModelForCausalLM.from_pretrained(base)(ids).logits
+    torch.testing.assert_close(opened(ids).logits, trainer.agent.model.eval()(ids).logits)
+    assert not torch.allclose(opened(ids).logits, untrained, atol=1e-3)
+    with trainer.agent.model.disable_adapter():
+        assert torch.equal(trainer.agent.model(ids).logits, untrained)
+
+
+def test_frozen_weights_have_no_float32_copy_and_saved_adapters_train_on(tmp_path):
+    base = tiny.folder(tmp_path / "base", "llama", training.tokenizer())
+    for name, settings in ("first", {"model": base, "lora": {"r": 2}}), ("second", {"model": tmp_path / "first/model"}):
+        trainer = training.trainer(tmp_path / name, dtype="bfloat16", **settings, **PLAY)
+        kinds = {("lora_" in key, p.requires_grad, p.dtype) for key, p in trainer.agent.model.named_parameters()}
+        assert kinds == {(True, True, torch.float32), (False, False, torch.bfloat16)}
+        assert trainer.learn()[-1]["grad_norm"] > 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "copied"),
+    [
+        ({"lora": {"r": 2}, "algorithm": {"kl_coef": 0.1}}, ()),
+        ({"algorithm": {"name": "ppo", "num_layers_unfrozen": 1}}, ("model.layers.1.", "model.norm", "lm_head")),
+        ({"algorithm": {"kl_coef": 0.1}}, ("",)),
+    ],
+    ids=["lora", "trunk", "whole"],
+)
+def test_the_reference_stays_the_first_model_and_copies_only_what_trains(tmp_path, settings, copied):
+    trainer = training.trainer(tmp_path, **settings, **PLAY)
+    trainer.learn()
+    learner, first = trainer.learner, tiny.model("llama", training.tokenizer())
+    own = {id(weight) for weight in trainer.agent.model.parameters()}
+    for name, weight in learner.weights.reference.named_parameters():
+        assert (id(weight) not in own) == name.startswith(copied)
+    batch = Batch.of(trainer.samples)
+    expected = learner.predict(batch, model=first).logprobs
+    torch.testing.assert_close(learner.predict(batch, model=learner.weights.reference).logprobs, expected)
+    assert not torch.allclose(learner.predict(batch).logprobs, expected, atol=1e-3)
+
+
+def test_only_ppo_and_dpo_keep_a_reference_by_default(tmp_path):
+    names = ["grpo", "ppo", "dpo", "sft", "opmd"]
+    kept = [training.trainer(tmp_path, algorithm=name).learner.weights.reference is not None for name in names]
+    assert kept == [False, True, True, False, False]
+
+
+def test_an_encoder_is_part_of_the_frozen_trunk(tmp_path):
+    trainer = training.trainer(tmp_path, "t5", algorithm={"name": "ppo", "num_layers_unfrozen": 1})
+    trained = trainer.learner.weights.trainable
+    assert all(name.startswith(("decoder.block.1.", "decoder.final", "lm_head", "heads")) for name in trained)
+    assert any(name.startswith("decoder.block.1.") for name in trained)
+
+
+def test_a_run_that_cannot_fit_is_refused_before_any_weight_is_read(tmp_path):
+    AutoConfig.for_model("llama", hidden_size=65536, intermediate_size=2**19, num_hidden_layers=8).save_pretrained(
+        tmp_path
+    )
+    with pytest.raises(UsageError, match=r"does not fit.*GiB free; train adapters with --lora"):
+        Trainer(TrainConfig(model=tmp_path, env=training.Repeat))
+    with pytest.raises(UsageError, match=r"lora\.target_modules.*q_prj"):
+        Trainer(TrainConfig(model=tmp_path, env=training.Repeat, lora={"target_modules": ["q_prj"]}))
+
+
+def test_q_heads_in_chunks_equal_those_in_one_piece(monkeypatch):
+    def outputs():
+        torch.manual_seed(0)
+        made, hidden, actions = heads.ILQLHeads(4, 9, 2), torch.randn(7, 4), torch.randint(9, (7,))
+        result = made(hidden, actions)
+        (result["q"].sum() + result["q_logprobs"].sum()).backward()
+        whole = torch.stack([target(hidden) for target in made.targets]).amin(0)
+        torch.testing.assert_close(result["target_q"], whole[range(7), actions])
+        return result, [weight.grad for weight in made.qs.parameters()]
+
+    whole = outputs()
+    monkeypatch.setattr(heads, "_CHUNK", 20)
+    torch.testing.assert_close(outputs(), whole)
+
+
+def test_target_heads_move_only_at_a_sync(tmp_path):
+    algorithm = {"name": "ilql", "alpha": 0.25, "steps_for_target_q_sync": 2}
+    trainer = training.trainer(tmp_path, algorithm=algorithm, data=[{"text": "red", "reward": 1}])
+    q, target = trainer.learner.heads.qs[0][2].bias, trainer.learner.heads.targets[0][2].bias
+    history = [target.clone()]
+    trainer.learn(log_fn=lambda _: history.append(target.clone()))
+    assert torch.equal(history[0], history[1])
+    torch.testing.assert_close(history[2], 0.75 * history[0] + 0.25 * q.detach())
