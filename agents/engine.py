@@ -12,6 +12,7 @@ from typing import Protocol, Self
 import torch
 
 from .draft import Draft
+from .threads import release_threads
 
 _LULL, _LONGEST_WAIT = 0.001, 0.02
 
@@ -36,6 +37,7 @@ class Engine:
             if self._users == 1:
                 self._inbox: SimpleQueue[tuple[Draft, asyncio.Future[None]] | None] = SimpleQueue()
                 self._thread = threading.Thread(target=self._serve, name="turngym-sampler", daemon=True)
+                release_threads()
                 self._thread.start()
         return self
 

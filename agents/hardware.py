@@ -1,7 +1,9 @@
 """What the machine offers: a device, a precision that is fast on it, and memory."""
 
 import ctypes
+import os
 import platform
+import time
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -50,7 +52,40 @@ def free_memory(device: torch.device) -> int:
 def reuse_freed_memory() -> None:
     """Have glibc keep freed tensors for reuse. By default it unmaps them, and each new one faults page by page."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_threshold, 32 << 20)
-        mallopt(trim_threshold, 1 << 30)
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, -1)
+        mallopt(arena_max, 1)  # so that the trainer's thread can take what the sampler's has freed
+
+
+class CoreShare:
+    """Called before a pass, keeps torch to the cores that other processes have lately left free.
+
+    Every operator waits for its slowest thread, so a thread that queues for a core costs far more than it adds.
+    """
+
+    def __init__(self) -> None:
+        self._threads = self._most = torch.get_num_threads()
+        self._sample = self._read()
+
+    def _read(self) -> tuple[float, float]:
+        """The time, and the core-seconds that this process has used or that nobody has."""
+        cores = psutil.cpu_times(percpu=True)
+        allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(cores))
+        idle = sum(core.idle + getattr(core, "iowait", 0) for index, core in enumerate(cores) if index in allowed)
+        return time.monotonic(), time.process_time() + idle
+
+    def __call__(self) -> None:
+        if time.monotonic() - self._sample[0] > 0.5:
+            before, self._sample = self._sample, self._read()
+            free = (self._sample[1] - before[1]) / (self._sample[0] - before[0])
+            self._threads = max(1, min(self._most, int(free + 0.35)))
+        if self._threads != torch.get_num_threads():  # each thread has a setting of its own
+            torch.set_num_threads(self._threads)
+
+
+@cache
+def core_share() -> CoreShare:
+    """The process's one. It never exceeds the number of threads that torch had when the first model was loaded."""
+    return CoreShare()

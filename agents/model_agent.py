@@ -7,6 +7,7 @@ import torch
 
 from .attention import ATTENTION
 from .chat import Chat
+from .cuda import kernels_for
 from .drawing import Guide
 from .engine import Engine, Stepper
 from .hardware import free_memory, reuse_freed_memory
@@ -38,6 +39,9 @@ class ModelAgent(TokenAgent):
         self.traits = probe(model, plain)
         limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         super().__init__(chat, Engine(self._start, self._stamp), limit)
+        self.kernels = None
+        if self.fast:
+            self.kernels = kernels_for(self.network())
 
     @property
     def device(self) -> torch.device:
@@ -56,14 +60,18 @@ class ModelAgent(TokenAgent):
     def network(self, model: Any = None, frozen: bool = False) -> Network:
         """The agent's model, or another of its architecture, set up for the chosen path."""
         model = self.model if model is None else model
-        return Network(model, self.dtype, self.traits.rule, ATTENTION if self.fast else None, frozen)
+        network = Network(model, self.dtype, self.traits, ATTENTION if self.fast else None, frozen)
+        if self.kernels:
+            self.kernels.adopt(network, training=self.version > 0)
+        return network
 
     def _start(self) -> Stepper:
         network = self.network(frozen=True)
         if not self.fast:
             return PlainStepper(network, self.traits.cached, self.guide)
         fits = int(free_memory(self.device) * self.memory_fraction) // (self.traits.slot_size * self.dtype.itemsize)
-        return Scheduler(Runner(network, self.pool_tokens or min(fits, _MOST_SLOTS)), self.guide)
+        runner = network.kernels.runner if network.kernels else Runner
+        return Scheduler(runner(network, self.pool_tokens or min(fits, _MOST_SLOTS)), self.guide)
 
     def _stamp(self) -> Callable[[], object]:
         weights = [weight for weight in self.model.parameters() if weight.requires_grad]

@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .view import freeze, masters, view
+from .frozen import freeze
+from .hardware import core_share
+from .view import masters, view
 
 
 @dataclass(frozen=True)
@@ -29,15 +31,33 @@ class LogitRule:
         return logits
 
 
+@dataclass(frozen=True)
+class Traits:
+    """What the probe found out about a model."""
+
+    rule: LogitRule
+    why_plain: str | None = None
+    """None if the fast path serves the model."""
+    slot_size: int = 0
+    """Numbers in the keys and values of one token, over all layers."""
+    cached: bool = False
+    """On the plain path: whether left-padded decoding through the model's own cache is right."""
+    sharp_layers: frozenset[int] = frozenset()
+    """Layers whose attention scores are so large that they must be kept in float32."""
+
+
 class Network:
     """A view of a model whose forward pass stops at the output layer. `frozen` ones cannot be trained through."""
 
+    kernels: Any = None
+    """On a GPU, the `cuda.path.Kernels` that stand in for portable code."""
+
     def __init__(
-        self, model: Any, dtype: torch.dtype, rule: LogitRule, attention: str | None = None, frozen: bool = False
+        self, model: Any, dtype: torch.dtype, traits: Traits, attention: str | None = None, frozen: bool = False
     ) -> None:
-        self.model, self.dtype, self.rule = view(model, dtype, attention), dtype, rule
+        self.model, self.dtype, self.traits = view(model, dtype, attention), dtype, traits
         if frozen:
-            freeze(self.model)
+            freeze(self.model, dtype)
         self.head: nn.Module = self.model.get_output_embeddings()
         self.vocabulary, self.width = next(p for p in masters(self._output_layer).values()).shape
         self.device: torch.device = masters(self._output_layer)["weight"].device
@@ -57,6 +77,8 @@ class Network:
 
     def body(self, **inputs: Any) -> tuple[Tensor, Any]:
         """The stock forward pass, up to the output layer.  -> hidden states [B, T, H], the rest of its output"""
+        if self.device.type == "cpu":
+            core_share()()
         output = self.model(**inputs)
         return self._seen.pop(), output
 
@@ -70,7 +92,7 @@ class Network:
             logits = nn.functional.linear(hidden, weight, bias)
         else:
             logits = self.project(hidden)[:, columns]
-        return self.rule(logits.float(), columns)
+        return self.traits.rule(logits.float(), columns)
 
 
 def legal_columns(legal: Sequence[tuple[int, ...]], device: torch.device) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,6 @@
 
 import math
 import random
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,29 +9,21 @@ from torch import Tensor
 
 from ..envs import UsageError
 from .attention import ATTENTION, UnsupportedError, run_flat
-from .network import LogitRule, Network
+from .network import LogitRule, Network, Traits
 from .plain import CachedBatch, padded_hidden, rope_switch
-from .tiles import TiledAttention
+from .tiled_attention import TiledAttention
 from .tree import Tree
 from .view import unwrap, view
 
-
-@dataclass(frozen=True)
-class Traits:
-    rule: LogitRule
-    why_plain: str | None = None
-    """None if the fast path serves the model."""
-    slot_size: int = 0
-    """Numbers in the keys and values of one token, over all layers."""
-    cached: bool = False
-    """On the plain path: whether left-padded decoding through the model's own cache is right."""
+_SHARP = 64
+"""Attention scores past this size differ by a quarter or more once they are rounded to bfloat16."""
 
 
 @torch.no_grad()
 def probe(model: Any, plain: bool = False) -> Traits:
     model = unwrap(model)
     rule = _logit_rule(model)
-    stock = Network(model, torch.float32, rule)
+    stock = Network(model, torch.float32, Traits(rule))
     draw = random.Random(0)
     trunk, left, right = ([draw.randrange(stock.vocabulary) for _ in range(length)] for length in (4, 5, 3))
     rows = [trunk + left, trunk + right]
@@ -40,7 +31,7 @@ def probe(model: Any, plain: bool = False) -> Traits:
     try:
         if plain:
             raise UnsupportedError("it was asked for")
-        return Traits(rule, slot_size=_try_tree(model, rule, rows, expected))
+        return _try_tree(model, rule, rows, expected)
     except Exception as error:  # whatever breaks under our attention, the stock code still runs
         why = str(error) if isinstance(error, UnsupportedError) else f"it fails on a flat batch ({error!r})"
     try:
@@ -76,8 +67,8 @@ def _logit_rule(model: Any) -> LogitRule:
     return rule
 
 
-def _try_tree(model: Any, rule: LogitRule, rows: list[list[int]], expected: list[Tensor]) -> int:
-    """Run two rows with a common prefix as one flat batch, and give the size of a slot."""
+def _try_tree(model: Any, rule: LogitRule, rows: list[list[int]], expected: list[Tensor]) -> Traits:
+    """Run two rows with a common prefix as one flat batch."""
     config = model.config.get_text_config()
     kinds = getattr(config, "layer_types", None) or []
     if model.config.is_encoder_decoder:
@@ -91,8 +82,8 @@ def _try_tree(model: Any, rule: LogitRule, rows: list[list[int]], expected: list
         raise UnsupportedError("LongRoPE depends on the longest sequence in a batch")
     window = getattr(config, "sliding_window", None) or None
 
-    network, tree = Network(model, torch.float32, rule, ATTENTION), Tree.pack(rows)
-    attention, sizes = TiledAttention(tree.runs, network.device), dict[int, int]()
+    network, tree = Network(model, torch.float32, Traits(rule), ATTENTION), Tree.pack(rows)
+    attention, sizes, sharp = TiledAttention(tree.runs, network), dict[int, int](), set[int]()
 
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, given: int | None, cap: float | None) -> Any:
         if layer in sizes:
@@ -100,6 +91,11 @@ def _try_tree(model: Any, rule: LogitRule, rows: list[list[int]], expected: list
         if given != (window if not kinds or kinds[layer] == "sliding_attention" else None):
             raise UnsupportedError("its sliding window is given only by the mask")
         sizes[layer] = k[0].numel() + v[0].numel()
+        if (
+            torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(q.shape[1] // k.shape[1], 1)).abs().max() * scale
+            > _SHARP
+        ):
+            sharp.add(layer)
         return attention(layer, q, k, v, scale, given, cap)
 
     hidden = run_flat(network, tree.tokens, tree.runs, attend)  # pyright: ignore[reportArgumentType]
@@ -107,4 +103,4 @@ def _try_tree(model: Any, rule: LogitRule, rows: list[list[int]], expected: list
         raise UnsupportedError("it does not use transformers' attention interface")
     if not all(_close(hidden[path[-2:]], states) for path, states in zip(tree.paths, expected, strict=True)):
         raise UnsupportedError("a flat batch does not match its stock forward pass")
-    return sum(sizes.values())
+    return Traits(rule, slot_size=sum(sizes.values()), sharp_layers=frozenset(sharp))

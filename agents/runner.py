@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .attention import Run, run_flat
 from .network import Network
-from .tiles import TiledAttention
+from .tiled_attention import TiledAttention
 
 
 class Runner:
@@ -18,21 +18,29 @@ class Runner:
     def __init__(self, network: Network, capacity: int) -> None:
         self.network, self.capacity = network, capacity
         self.pool: dict[int, tuple[Tensor, Tensor]] = {}
-        """For each layer, keys and values [capacity, kv_heads, D]. On a CPU, untouched slots take no memory."""
+        """For each layer, keys and values [slots, kv_heads, D], which grow with use up to the capacity."""
 
     def forward(self, tokens: list[int], runs: list[Run], rows: list[int]) -> Tensor:
         """Store the keys of the runs' new `tokens`, and give the final hidden states at `rows` of them.  -> [N, H]"""
-        attention = TiledAttention(runs, self.network.device)
-        written = torch.from_numpy(np.concatenate([run.slots[-run.new :] for run in runs])).to(self.network.device)
+        attention = TiledAttention(runs, self.network)
+        slots = np.concatenate([run.slots[-run.new :] for run in runs])
+        written, needed = torch.from_numpy(slots).to(self.network.device), int(slots.max()) + 1
 
         def attend(
             layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None
         ) -> Tensor:
-            if layer not in self.pool:
-                self.pool[layer] = k.new_empty(self.capacity, *k.shape[1:]), v.new_empty(self.capacity, *v.shape[1:])
-            keys, values = self.pool[layer]
+            keys, values = self.pool.get(layer) or (k[:0], v[:0])
+            if len(keys) < needed:
+                size = min(self.capacity, max(2 * needed, 4096))
+                keys, values = self.pool[layer] = _grown(keys, size), _grown(values, size)
             keys.index_copy_(0, written, k)
             values.index_copy_(0, written, v)
             return attention(layer, q, keys, values, scale, window, softcap)
 
         return run_flat(self.network, tokens, runs, attend)[rows]
+
+
+def _grown(pool: Tensor, size: int) -> Tensor:
+    larger = pool.new_empty(size, *pool.shape[1:])
+    larger[: len(pool)] = pool
+    return larger

@@ -1,26 +1,22 @@
-"""Attention over a prefix tree from stock torch operators, for sampling and for training, on any device.
+"""The plan for attention over a prefix tree, at a cost that follows what each sequence can see and not the pool's size.
 
-Queries are cut into tiles. A tile gathers the keys that its queries can see, shared ones once, and tiles of like size
-go through one batched call. So the cost follows what each sequence can see, and not the size of the pool.
+Queries are cut into tiles. A tile lists the keys that its queries can see, shared ones once, and tiles of like size are
+padded into blocks, each of which is one batched matrix product.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
-from torch.utils.checkpoint import checkpoint
 
 from .attention import Run
 
-# Costs are counted in query-key pairs.
-_CALL_COST = 4000
-_MOST_PAIRS = 1 << 20
-_MOST_KEYS = 1 << 14
+# Costs are counted in query-key pairs. The two limits keep a block's scores and keys in the processor's cache.
+_BLOCK_COST = 8000
+_MOST_PAIRS = 1 << 17
+_MOST_KEYS = 1 << 13
 
 
 @dataclass
@@ -62,13 +58,15 @@ def _tiles(runs: Sequence[Run], key_cost: int) -> list[_Tile]:
     return tiles
 
 
-class _Batch:
-    """Tiles padded to one shape: B tiles of Q queries and K keys."""
+class Block:
+    """B tiles, padded to Q queries and K keys."""
 
-    def __init__(self, tiles: list[_Tile], device: torch.device) -> None:
-        self.shape = count, queries, keys = len(tiles), max(t.queries for t in tiles), max(t.keys for t in tiles)
+    def __init__(self, tiles: list[_Tile]) -> None:
+        count, queries = len(tiles), max(tile.queries for tile in tiles)
+        keys = -(-max(tile.keys for tile in tiles) // 32) * 32  # few shapes, since a kernel is generated for each
         self.rows = np.full((count, queries), -1)
-        slots = np.full((count, keys), tiles[0].pieces[0][1].slots[0])
+        """Of each query in the flat batch; -1 is padding."""
+        self.slots = np.full((count, keys), tiles[0].pieces[0][1].slots[0])
         self._query_at, self._key_at = np.zeros((count, queries), np.int32), np.zeros((count, keys), np.int32)
         self._on_path = np.zeros((count, queries, keys), bool)
         self._on_path[:, :, 0] = True  # padding queries see one key, so that they stay finite
@@ -80,101 +78,33 @@ class _Batch:
                 own = slice(key, key + length - shared)
                 path &= self._key_at[index] < shared
                 path[own] = True
-                slots[index, own], self._key_at[index, own] = run.slots[shared:], np.arange(shared, length)
+                self.slots[index, own], self._key_at[index, own] = run.slots[shared:], np.arange(shared, length)
                 self.rows[index, new] = np.arange(row, row + run.new)
                 self._query_at[index, new] = np.arange(length - run.new, length)
                 self._on_path[index, new] = path
                 query, key = new.stop, own.stop
-        self.slots = torch.from_numpy(slots.reshape(-1)).to(device)
-        self._masks: dict[tuple[int | None, int], Tensor] = {}
 
-    def _mask(self, window: int | None, repeats: int, like: Tensor) -> Tensor:
-        """0 where a query sees a key, else minus infinity.  -> [B, 1, Q * repeats, K]"""
-        if (window, repeats) not in self._masks:
-            query_at, key_at = self._query_at[:, :, None], self._key_at[:, None, :]
-            hidden = ~self._on_path | (key_at > query_at)
-            if window:
-                hidden |= key_at <= query_at - window
-            hidden = torch.from_numpy(hidden).to(like.device).repeat(1, repeats, 1)[:, None]
-            self._masks[window, repeats] = like.new_zeros(hidden.shape).masked_fill_(hidden, -math.inf)
-        return self._masks[window, repeats]
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, cap: float | None) -> Tensor:
-        """[B * Q, heads, D], [B * K, kv_heads, D], [B * K, kv_heads, Dv] -> [B * Q, heads, Dv]"""
-        (count, queries, keys), heads, kv_heads = self.shape, q.shape[1], k.shape[1]
-        q = q.view(count, queries, heads, -1).transpose(1, 2)
-        k, v = k.view(count, keys, kv_heads, -1).transpose(1, 2), v.view(count, keys, kv_heads, -1).transpose(1, 2)
-        # With few queries, the heads that share keys are stacked as further queries, for one read of those keys.
-        stacked = heads // kv_heads if cap or queries <= 64 else 1
-        q, mask = q.reshape(count, heads // stacked, stacked * queries, -1), self._mask(window, stacked, q)
-        if cap:
-            out = checkpoint(_capped_attention, q, k, v, mask, scale, cap, use_reentrant=False)
-        else:
-            out = scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=stacked == 1)
-        assert out is not None
-        return out.reshape(count, heads, queries, -1).transpose(1, 2).reshape(count * queries, heads, -1)
+    def unseen(self, window: int | None) -> np.ndarray:
+        """Which keys each query may not see.  -> [B, Q, K]"""
+        query_at, key_at = self._query_at[:, :, None], self._key_at[:, None, :]
+        unseen = ~self._on_path | (key_at > query_at)
+        return unseen | (key_at <= query_at - window) if window else unseen
 
 
-def _capped_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float, cap: float) -> Tensor:
-    scores = torch.tanh((q @ k.mT).float() * (scale / cap)) * cap
-    return (scores + mask).softmax(-1).to(v.dtype) @ v
+def plan(runs: Sequence[Run], key_cost: int) -> list[Block]:
+    """Tile `runs`, where gathering a key costs as much as `key_cost` pairs.
 
-
-def _batches(tiles: list[_Tile], key_cost: int) -> Iterator[list[_Tile]]:
-    """Group tiles while padding them to one shape costs less than another call would."""
-    batch: list[_Tile] = []
+    Tiles share a block while padding them to one shape costs less than another block would.
+    """
+    blocks: list[list[_Tile]] = [[]]
     queries = keys = 0
-    for tile in sorted(tiles, key=lambda tile: (-(tile.queries**2).bit_length(), -tile.keys)):
-        apart = len(batch) * keys * (key_cost + queries) + tile.keys * (key_cost + tile.queries) + _CALL_COST
+    for tile in sorted(_tiles(runs, key_cost), key=lambda tile: (-(tile.queries**2).bit_length(), -tile.keys)):
+        apart = len(blocks[-1]) * keys * (key_cost + queries) + tile.keys * (key_cost + tile.queries) + _BLOCK_COST
         queries, keys = max(queries, tile.queries), max(keys, tile.keys)
-        gathered = (len(batch) + 1) * keys
+        gathered = (len(blocks[-1]) + 1) * keys
         too_large = gathered > _MOST_KEYS or gathered * queries > _MOST_PAIRS
-        if batch and (too_large or gathered * (key_cost + queries) > apart):
-            yield batch
-            batch, queries, keys = [], tile.queries, tile.keys
-        batch.append(tile)
-    yield batch
-
-
-class TiledAttention:
-    """The plan for one flat batch, made once and used by every layer."""
-
-    def __init__(self, runs: Sequence[Run], device: torch.device) -> None:
-        key_cost = 24 if torch.is_grad_enabled() else 6  # of gathering a key, which training also stores and sums into
-        self.batches = [_Batch(tiles, device) for tiles in _batches(_tiles(runs, key_cost), key_cost)]
-        rows = np.concatenate([batch.rows.reshape(-1) for batch in self.batches])
-        self.rows = torch.from_numpy(rows.clip(0)).to(device)
-        self.back = torch.from_numpy(rows.argsort()[np.count_nonzero(rows < 0) :]).to(device)
-        self.slots = torch.cat([batch.slots for batch in self.batches])
-
-    def __call__(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None
-    ) -> Tensor:
-        """Attention of the flat batch's queries [T, heads, D] to keys and values [slots, kv_heads, D]."""
-        queries = q.index_select(0, self.rows).split([batch.rows.size for batch in self.batches])
-        parts = zip(self.batches, queries, self._gather(k), self._gather(v), strict=True)
-        out = [batch.attend(*tensors, scale, window, softcap) for batch, *tensors in parts]
-        return (torch.cat(out) if len(out) > 1 else out[0]).index_select(0, self.back)
-
-    def _gather(self, source: Tensor) -> Iterable[Tensor]:
-        if not source.requires_grad:  # a batch at a time, to stay in the processor's cache
-            return (source.index_select(0, batch.slots) for batch in self.batches)
-        return gather_rows(source, self.slots).split([len(batch.slots) for batch in self.batches])
-
-
-class _Gather(torch.autograd.Function):
-    """`index_select` whose gradients are summed in float32: a shared prefix gets one from every tile."""
-
-    @staticmethod
-    def forward(ctx, source: Tensor, rows: Tensor) -> Tensor:  # noqa: ANN001
-        ctx.rows, ctx.shape = rows, source.shape
-        return source.index_select(0, rows)
-
-    @staticmethod
-    def backward(ctx, *grads: Tensor) -> tuple[Tensor, None]:  # noqa: ANN001
-        total = grads[0].new_zeros(ctx.shape, dtype=torch.float32).flatten(1)
-        return total.index_add_(0, ctx.rows, grads[0].flatten(1).float()).view(ctx.shape).to(grads[0].dtype), None
-
-
-def gather_rows(source: Tensor, rows: Tensor) -> Tensor:
-    return _Gather.apply(source, rows)
+        if blocks[-1] and (too_large or gathered * (key_cost + queries) > apart):
+            blocks.append([])
+            queries, keys = tile.queries, tile.keys
+        blocks[-1].append(tile)
+    return [Block(tiles) for tiles in blocks]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .attention import Run, run_flat
 from .network import Network
-from .tiles import TiledAttention
+from .tiled_attention import TiledAttention
 from .types import common_length
 
 
@@ -35,4 +35,5 @@ class Tree:
 
     def hidden(self, network: Network) -> Tensor:
         """The final hidden state of each token.  -> [T, H]"""
-        return run_flat(network, self.tokens, self.runs, TiledAttention(self.runs, network.device))
+        attend = network.kernels.tree_attention(self.runs) if network.kernels else TiledAttention(self.runs, network)
+        return run_flat(network, self.tokens, self.runs, attend)

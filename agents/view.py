@@ -69,34 +69,3 @@ def masters(module: nn.Module) -> Mapping[str, Any]:
     """The uncast parameters behind one module of a view."""
     parameters = module._parameters
     return parameters.masters if isinstance(parameters, _Cast) else parameters
-
-
-def freeze(model: nn.Module) -> None:
-    """Make a view quick to sample from: each weight is cast once and, on a CPU, laid out for its matrix kernels."""
-    for module in model.modules():
-        weight = masters(module).get("weight")
-        if type(module) is nn.Linear and weight is not None and _worth_packing(weight):
-            module.forward = _PackedLinear(module._parameters)
-        else:
-            module.__dict__["_parameters"] = dict(module._parameters)
-            module.__dict__.update(module._parameters)  # plain attributes are found without `__getattr__`
-        module.__dict__.update(module._modules)
-
-
-def _worth_packing(weight: Tensor) -> bool:
-    return weight.is_cpu and torch.backends.mkldnn.is_available() and min(weight.shape) >= 128
-
-
-class _PackedLinear:
-    """`nn.Linear.forward` on oneDNN's blocked layout, which is twice as fast for the few rows of a decode step."""
-
-    def __init__(self, parameters: Mapping[str, Any]) -> None:
-        self.parameters, self.bias = parameters, parameters["bias"]
-        self.weight: Tensor | None = None
-
-    def __call__(self, input: Tensor) -> Tensor:
-        if input.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
-            return nn.functional.linear(input, self.parameters["weight"], self.bias)
-        if self.weight is None:  # on first use: with `choices`, the head is never needed whole
-            self.weight = torch.ops.mkldnn._reorder_linear_weight(self.parameters["weight"], 32)
-        return torch.ops.mkldnn._linear_pointwise.default(input, self.weight, self.bias, "none", [], "")

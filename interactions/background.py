@@ -3,10 +3,11 @@
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Generator
-from concurrent.futures import Future
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
+
+from ..agents import release_threads
 
 T = TypeVar("T")
 _DONE: Any = object()
@@ -28,8 +29,9 @@ def iterate(produce: Callable[[Callable[[T], Awaitable[None]]], Coroutine[Any, A
 
     def serve() -> None:
         try:
-            with suppress(BaseException):  # the consumer raises it, from `task.result`
-                loop.run_until_complete(task)
+            while not task.done():  # a SystemExit in any task stops the loop before that task's parent has cleaned up
+                with suppress(BaseException):  # the consumer raises it, from `task.result`
+                    loop.run_until_complete(task)
             loop.run_until_complete(loop.shutdown_asyncgens())
         finally:
             loop.close()
@@ -40,6 +42,7 @@ def iterate(produce: Callable[[Callable[[T], Awaitable[None]]], Coroutine[Any, A
             loop.call_soon_threadsafe(callback)
 
     thread = threading.Thread(target=serve, name="turngym-rollout", daemon=True)
+    release_threads()
     thread.start()
     try:
         while (item := items.get()) is not _DONE:
@@ -57,18 +60,3 @@ def wait_for(work: Coroutine[Any, Any, T]) -> T:
 
     (result,) = iterate(produce, 1)
     return result
-
-
-def in_thread(function: Callable[..., T], *arguments: Any) -> Awaitable[T]:
-    """Like `asyncio.to_thread`, but a call that hangs cannot keep the program from exiting."""
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
-
-    def call() -> None:
-        try:
-            future.set_result(function(*arguments))
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=call, daemon=True).start()
-    return asyncio.wrap_future(future)

@@ -1,13 +1,8 @@
-"""Differentiable log-probs of sampled tokens. A prefix that sequences share is computed once, unseen by callers.
+"""Differentiable log-probs of sampled tokens. A prefix that sequences share is computed once, unseen by callers."""
 
-The output layer runs only where a token was sampled, in chunks whose logits are computed again for the backward pass.
-"""
-
-import math
 from bisect import bisect_left, insort
 from collections.abc import Sequence
 from functools import partial
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,13 +13,16 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..agents import ModelAgent, TokenSequence
 from ..agents.hardware import free_memory
-from ..agents.network import Network, legal_columns
+from ..agents.network import Network
 from ..agents.plain import padded_hidden, rope_switch
-from ..agents.tiles import gather_rows
 from ..agents.tree import Tree
 from ..agents.types import common_length
 from ..envs import UsageError
 from ..interactions import InteractionDataProto
+from .scoring_head import head_scores
+
+States = tuple[Tensor, np.ndarray]
+"""Hidden states [M, H], and which of them predicts each sampled token [N]."""
 
 
 class Scores(NamedTuple):
@@ -42,7 +40,8 @@ class Scorer:
         if not isinstance(agent, ModelAgent):
             raise UsageError("only an agent with a transformers model in this process can be scored")
         self.agent, on_cpu = agent, agent.device.type == "cpu"
-        self.token_budget = token_budget or min(_tokens_that_fit(agent), 2048 if on_cpu else 32768)
+        self._most_kept = token_budget or min(_tokens_that_fit(agent), 4096 if on_cpu else 32768)
+        self.token_budget = token_budget or min(self._most_kept, 2048 if on_cpu else 32768)
         self.logit_budget = logit_budget or (1 << 25 if on_cpu else 1 << 28)
 
     def split(self, units: Sequence[Sequence[TokenSequence]]) -> list[list[int]]:
@@ -80,37 +79,24 @@ class Scorer:
             nothing = torch.zeros(0, network.width, device=network.device, requires_grad=True)
             return Scores(nothing.sum(1), nothing.sum(1) if entropy else None, nothing)
         places = [np.flatnonzero(sequence.mask) for sequence in sequences]
-        hidden = (self._tree_states if self.agent.fast else self._padded_states)(network, sequences, places)
+        states, nodes = (self._tree_states if self.agent.fast else self._padded_states)(network, sequences, places)
         pairs = [(sequence, at.tolist()) for sequence, at in zip(sequences, places, strict=True)]
-        targets = torch.tensor([s.tokens[at] for s, ats in pairs for at in ats], device=network.device)
-        legal = [s.legal.get(at) for s, ats in pairs for at in ats]
-
-        chunks = []
-        size = max(1, self.logit_budget // network.vocabulary)
-        for restricted in (False, True):
-            rows = [row for row, tokens in enumerate(legal) if (tokens is not None) == restricted]
-            chunks += [rows[start : start + size] for start in range(0, len(rows), size)]
-        order = torch.tensor(list(chain(*chunks)), device=network.device)
-        sizes = [len(rows) for rows in chunks]
-        head = partial(_chunk_scores, network, temperature or 1.0, entropy)
-        if len(legal) > size:
-            head = partial(checkpoint, head, use_reentrant=False)
-        parts: list[Any] = [
-            head(states, wanted, [legal[row] for row in rows])
-            for rows, states, wanted in zip(
-                chunks, hidden[order].split(sizes), targets[order].split(sizes), strict=True
-            )
-        ]
-        scores = torch.cat(parts)[order.argsort()]
+        targets, legal = (
+            [s.tokens[at] for s, ats in pairs for at in ats],
+            [s.legal.get(at) for s, ats in pairs for at in ats],
+        )
+        # In float32, since a state that predicts for many episodes sums their gradients.
+        states = states.float()
+        scores = head_scores(network, states, nodes, targets, legal, temperature or 1.0, entropy, self.logit_budget)
+        hidden = states[torch.from_numpy(nodes)].to(network.dtype)
         return Scores(scores[:, 0], scores[:, 1] if entropy else None, hidden)
 
-    def _tree_states(self, network: Network, sequences: list[TokenSequence], places: list[np.ndarray]) -> Tensor:
+    def _tree_states(self, network: Network, sequences: list[TokenSequence], places: list[np.ndarray]) -> States:
         tree = Tree.pack([_context(sequence) for sequence in sequences])
         self._save_memory_if_over(network, len(tree.tokens))
-        rows = np.concatenate([path[at - 1] for path, at in zip(tree.paths, places, strict=True)])
-        return gather_rows(tree.hidden(network), torch.from_numpy(rows).to(network.device))
+        return tree.hidden(network), np.concatenate([path[at - 1] for path, at in zip(tree.paths, places, strict=True)])
 
-    def _padded_states(self, network: Network, sequences: list[TokenSequence], places: list[np.ndarray]) -> Tensor:
+    def _padded_states(self, network: Network, sequences: list[TokenSequence], places: list[np.ndarray]) -> States:
         switch = rope_switch(network.model.config)
         # Tokens sampled before LongRoPE's switch are scored without the tokens after it, as they were sampled.
         rows = [
@@ -132,11 +118,11 @@ class Scorer:
             ):
                 states[row] = hidden[at - prompt]
             left = left[len(batch) :]
-        return torch.cat([states[row] for row in range(len(rows))])
+        return torch.cat([states[row] for row in range(len(rows))]), np.arange(sum(map(len, places)))
 
     def _save_memory_if_over(self, network: Network, tokens: int) -> None:
-        """Past the budget, keep only each layer's input, and compute the rest again in the backward pass."""
-        if tokens > self.token_budget and torch.is_grad_enabled():
+        """Past what fits, keep only each layer's input, and compute the rest again in the backward pass."""
+        if tokens > self._most_kept and torch.is_grad_enabled():
             for layer in network.model.modules():
                 if isinstance(layer, GradientCheckpointingLayer):
                     layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
@@ -145,24 +131,6 @@ class Scorer:
 def _context(sequence: TokenSequence) -> list[int]:
     """The tokens that come before the last sampled one. Nothing after them is needed."""
     return sequence.tokens[: len(sequence.mask) - 1 - sequence.mask[::-1].index(1)] if 1 in sequence.mask else []
-
-
-def _chunk_scores(
-    network: Network, temperature: float, entropy: bool, hidden: Tensor, targets: Tensor, legal: list[Any]
-) -> Tensor:
-    """Each target's log-prob and, if asked, the entropy.  [N, H], [N] -> [N, 1 or 2]"""
-    columns, forbidden = (None, None) if legal[0] is None else legal_columns(legal, hidden.device)
-    logits = network.logits(hidden, columns)
-    if temperature != 1:
-        logits = logits / temperature
-    if columns is not None and forbidden is not None:
-        logits, targets = logits.masked_fill(forbidden, -math.inf), torch.searchsorted(columns, targets)
-    logprobs = logits.log_softmax(1)
-    picked = logprobs.gather(1, targets[:, None])
-    if not entropy:
-        return picked
-    finite = logprobs if forbidden is None else logprobs.masked_fill(forbidden, 0)
-    return torch.cat([picked, -(logprobs.exp() * finite).sum(1, keepdim=True)], 1)
 
 
 def _tokens_that_fit(agent: ModelAgent) -> int:
@@ -177,7 +145,9 @@ def _tokens_that_fit(agent: ModelAgent) -> int:
 
 def score(agent: ModelAgent, data: InteractionDataProto) -> Tensor:
     """The log-prob of each sampled token under the current weights, and 0 elsewhere.  -> [B, P + R]"""
-    sequences, scorer = data.sequences(), Scorer(agent)
+    from .memory import MemoryAgent, WeaverScorer
+
+    sequences, scorer = data.sequences(), WeaverScorer(agent) if isinstance(agent, MemoryAgent) else Scorer(agent)
     temperatures = torch.tensor(
         [episode.temperature for episode in data.no_tensor_batch["episodes"]], dtype=torch.float64
     )

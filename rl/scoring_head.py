@@ -1,0 +1,77 @@
+"""The output layer of the scorer. It runs once for each distinct distribution that a token was sampled from.
+
+Logits exist a chunk at a time: with several chunks, each is computed again for the backward pass.
+"""
+
+import math
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from ..agents.network import Network, legal_columns
+
+
+def head_scores(
+    network: Network,
+    states: Tensor,
+    nodes: np.ndarray,
+    targets: list[int],
+    legal: list[tuple[int, ...] | None],
+    temperature: float,
+    entropy: bool,
+    logit_budget: int,
+) -> Tensor:
+    """The log-prob of each target after `states[node]` and, if asked, the entropy there.  [M, H], [N] -> [N, 1 or 2]"""
+    kinds = {id(None): 0}
+    kind = np.array([kinds.setdefault(id(tokens), len(kinds)) for tokens in legal])
+    fused = bool(network.kernels) and network.traits.rule.offset is None
+    place = np.where(kind == 0, np.arange(len(nodes)), nodes) if fused else nodes  # that kernel takes one target a row
+    _, first, row_of = np.unique(kind * (place.max() + 1) + place, return_index=True, return_inverse=True)
+
+    # Rows that were free to take any token come first, and share no chunk with those that were restricted.
+    size, free = max(1, logit_budget // network.vocabulary), int(np.count_nonzero(kind[first] == 0))
+    bounds = [*range(0, free, size), *range(free, len(first), size), len(first)]
+    order = row_of.argsort(kind="stable")
+    sizes = np.diff(np.searchsorted(row_of[order], bounds)).tolist()
+    picks = torch.from_numpy(np.stack([row_of[order], np.array(targets)[order]])).to(states.device).split(sizes, 1)
+    hidden = states[torch.from_numpy(nodes[first])].to(network.dtype).split(np.diff(bounds).tolist())
+    chunk = partial(_chunk_scores, network, temperature, entropy, fused)
+    if len(first) > size:
+        chunk = partial(checkpoint, chunk, use_reentrant=False)
+    parts: list[Any] = [
+        chunk(some, rows - start, wanted, [legal[at] for at in first[start:end]])
+        for (start, end), some, (rows, wanted) in zip(pairwise(bounds), hidden, picks, strict=True)
+    ]
+    return torch.cat(parts)[torch.from_numpy(order.argsort())]
+
+
+def _chunk_scores(
+    network: Network,
+    temperature: float,
+    entropy: bool,
+    fused: bool,
+    hidden: Tensor,
+    rows: Tensor,
+    targets: Tensor,
+    legal: list[Any],
+) -> Tensor:
+    """[R, H], the row of each target [N], targets [N], each row's legal tokens -> [N, 1 or 2]"""
+    if fused and legal[0] is None:
+        return network.kernels.scores(network, hidden, targets, temperature)[:, : 1 + entropy]
+    columns, forbidden = (None, None) if legal[0] is None else legal_columns(legal, hidden.device)
+    logits = network.logits(hidden, columns)
+    if temperature != 1:
+        logits = logits / temperature
+    if columns is not None and forbidden is not None:
+        logits, targets = logits.masked_fill(forbidden, -math.inf), torch.searchsorted(columns, targets)
+    logprobs = logits.log_softmax(1)
+    picked = logprobs[rows, targets]
+    if not entropy:
+        return picked[:, None]
+    finite = logprobs if forbidden is None else logprobs.masked_fill(forbidden, 0)
+    return torch.stack([picked, -(logprobs.exp() * finite).sum(1)[rows]], 1)
