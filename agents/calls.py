@@ -1,30 +1,94 @@
-"""The syntax of a template's tool calls, learned from how it writes two known ones. Parsing never raises."""
+"""The syntax of a template's tool calls, learned from how it writes a known one.
 
+Parsing never raises and takes linear time. It ends at the first broken call, which is returned with its error.
+"""
+
+import ast
 import json
 import re
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 from ..envs import ToolCall
-from .types import common_length
 
-SAMPLE_CALLS = [
-    ToolCall("sample001", "Alpha", {"Bravo": "Charlie", "Delta": "Echo"}),
-    ToolCall("sample002", "Foxtrot", {"Bravo": "Charlie", "Delta": "Echo"}),
-]
-_PARAMETERS = {
-    "type": "object",
-    "properties": {key: {"type": "string", "description": key} for key in ("Bravo", "Delta")},
-}
-SAMPLE_TOOLS = [
-    {"type": "function", "function": {"name": call.name, "description": "A sample.", "parameters": _PARAMETERS}}
-    for call in SAMPLE_CALLS
-]
+Reader = Callable[[str, re.Match[str], list[dict[str, Any]]], Iterator[tuple[str, Any, int]]]
+"""From a reply, the head of a call and the tools, to the name, arguments and end of each call under that head."""
 
 _DEEPEST = 64
-_JSON = json.JSONDecoder(strict=False)  # models put real line breaks in strings of code
-_TAG = re.compile(r"<[^<>]*>|\[[A-Z_]+\]|\S+")
+_NAME = r'\s*([^\s<>\[\]{}()"]+)'
+_TAG = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
+_NEXT_OBJECT = re.compile(r"[\s,;]*(?=\{)")
+_PYTHON_PART = re.compile(r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|\b(?:true|false|null)\b(?!=)""", re.DOTALL)
+_CONSTANTS = {"true": "True", "false": "False", "null": "None"}
+_BROKEN = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)  # the last is how Python refuses deep code
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not a number in JSON")
+
+
+_JSON = json.JSONDecoder(strict=False, parse_constant=_refuse)  # models put real line breaks in strings of code
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """Each call, or list of calls, begins with a match of `head`. One of five readers takes it from there."""
+
+    head: re.Pattern[str]
+    read: Reader
+    opener: str = ""
+    """A tag that comes before the first head and promises a call."""
+
+    @classmethod
+    def learn(cls, written: str, plain: str) -> "CallFormat | None":
+        """From what the model would write for the first sample call, and for a `plain` reply."""
+        if not (found := re.fullmatch("(.*)Alpha(.*?)Bravo(.*?)Charlie(.*?)Delta.*?Echo(.*)", written, re.DOTALL)):
+            return None
+        before, to_key, to_value, between, after = found.groups()
+        opener = next((tag for tag in _TAG.findall(before) if tag not in plain), "")
+        if re.search(r'\{\s*"\w+":\s*"\Z', before):  # <tool_call>{"name": "f", "arguments": {"key": "value"}}
+            bare = r'\A\s*+(?:<\|\w+\|>)?\s*+(?=\{\s*+"(?:name|type)".*"(?:parameters|arguments)")'
+            head = re.escape(_TAG.findall(before)[-1]) + r"[\s\[]*" if opener else bare
+            return cls(re.compile(head, re.DOTALL), _read_objects)
+        tail = re.search(r"(<[^<]*|[^\s<]+)\Z", before.rstrip())
+        head, closer = re.compile(_loose(tail[0] if tail else "") + _NAME), _TAG.search(after)
+        if tail and to_key.endswith('{"'):  # [TOOL_CALLS]f[ARGS]{"key": "value"}
+            return cls(head, _read_json_after_name, opener)
+        if not (tail and closer):
+            return None
+        if to_key == "(" and opener:  # <calls>[f(key="value")]</calls>
+            return cls(re.compile(re.escape(opener)), partial(_read_python, closer[0]))
+        if to_key == "{" and _TAG.fullmatch(quote := to_value.removeprefix(":")):  # <call>f{key:<q>value<q>}</call>
+            return cls(head, partial(_read_bare_keys, quote, _TAG.findall(after)[-1]), opener)
+        if len(closers := _TAG.findall(after)) > 1 and closer[0] in between:  # <f><key>value</key></f>
+            to_pair = between.partition(closer[0])[2].strip()
+            to_value = re.sub("true|false", "(?P<text>true|false)", _loose(to_value)) + "\n?" * to_value.endswith("\n")
+            pair = re.compile(rf'\s*{_loose(to_pair)}\s*(?P<key>[^<>"\n]+){to_value}')
+            after_name = re.compile(r"\s*" + _loose(to_key.strip().removesuffix(to_pair)))
+            return cls(head, partial(_read_pairs, after_name, pair, after[: closer.end()], closers[1]), opener)
+        return None
+
+    def parse(self, text: str, tools: list[dict[str, Any]], turn: int = 0) -> tuple[str, list[ToolCall]]:
+        """The text before the calls, and the calls."""
+        head, found = self.head.search(text), []
+        said = text[: head.start()] if head else text
+        said = said.partition(self.opener)[0] if self.opener else said
+        try:
+            if said != text and not head:
+                raise ValueError("it names no tool")
+            while head:
+                end = head.end()
+                for name, arguments, end in self.read(text, head, tools):  # noqa: B007
+                    found.append((name, _checked(arguments), None))
+                head = self.head.search(text, end)
+        except _BROKEN as error:
+            cause = "it is nested too deeply" if isinstance(error, RecursionError | MemoryError) else error
+            found.append((head[1] if head and head.re.groups else "", {}, f"the tool call cannot be read: {cause}"))
+        # Nine letters and digits, which is what Mistral's templates demand.
+        return said, [ToolCall(f"c{turn % 10**4:04}{at:04}", *call) for at, call in enumerate(found)]
 
 
 def _loose(text: str) -> str:
@@ -32,112 +96,121 @@ def _loose(text: str) -> str:
     return r"\s*".join(re.escape(word) for word in text.split())
 
 
-def _common_end(first: str, second: str) -> str:
-    return first[len(first) - common_length(first[::-1], second[::-1]) :]
-
-
-def _read_json(text: str, start: int = 0) -> tuple[Any, int]:
-    try:
-        value, end = _JSON.raw_decode(text, start)
-    except RecursionError:
-        raise ValueError("nested too deeply") from None
-    level = [value]
-    for _ in range(_DEEPEST):
+def _checked(arguments: Any) -> dict[str, Any]:
+    if not isinstance(arguments, dict):
+        raise ValueError("its arguments must be an object")
+    level = [arguments]
+    for _ in range(_DEEPEST):  # so that nothing that later walks them can overflow the stack
         level = [x for v in level if isinstance(v, dict | list) for x in (v.values() if isinstance(v, dict) else v)]
-    if level:
-        raise ValueError("nested too deeply")
-    return value, end
+        if not level:
+            return arguments
+    raise RecursionError
 
 
-@dataclass(frozen=True)
-class CallFormat:
-    """One of three shapes: a JSON object that holds the name, a name and then JSON, or a name and then tagged pairs."""
+def _up_to(closer: str, text: str, start: int) -> tuple[str, int]:
+    """The text from `start` to the next `closer`, and where that ends."""
+    if (end := text.find(closer, start)) < 0:
+        raise ValueError(f"{closer} is missing")
+    return text[start:end], end + len(closer)
 
-    start: str
-    """What begins the calls of a reply; empty if they are bare JSON."""
-    several: bool
-    as_text: bool
-    """Whether the template wants arguments as a JSON string."""
-    head: re.Pattern[str] | None = None
-    """Matches a call up to its name, unless the name is inside the JSON."""
-    pair: re.Pattern[str] | None = None
 
-    @classmethod
-    def learn(cls, one: str, two: str, as_text: bool) -> "CallFormat | None":
-        """From what the model would write for the first sample call and for both."""
-        found = re.fullmatch("(.*?)Alpha(.*?)Bravo(.*?)Charlie(.*?)Delta(.*?)Echo(.*)", one, re.DOTALL)
-        if not found:
-            return None
-        opener, to_key, to_value, between, _, closer = found.groups()
-        several = "Foxtrot" in two
-        if to_key.endswith('{"') and "{" in opener and opener.endswith('"'):
-            return cls(opener[: opener.index("{")].strip().removesuffix("[").strip(), several, as_text)
-        if not (start := _TAG.search(opener)):
-            return None
-        own = _common_end(opener, two.partition("Foxtrot")[0]) if several else opener  # without the list's opening
-        own = own[own.index("<") :] if "<" in own else own
-        head = re.compile(_loose(own) + r"\s*([\w.-]+)")
-        if to_key.endswith('{"'):
-            return cls(start[0], several, as_text, head)
-        after_value, before_key = between[: common_length(between, closer)], _common_end(between, to_key)
-        if ">" in after_value:
-            after_value = after_value[: after_value.rindex(">") + 1]
-            before_key = between[len(after_value) :]
-        if not after_value.strip():
-            return None
-        before_value = re.sub("true|false", r"\\w+", _loose(to_value)) + (r"\n?" if to_value.endswith("\n") else "")
-        value = r"(.*?)\n?" if after_value.startswith("\n") else "(.*?)"
-        pattern = rf"{_loose(before_key)}\s*([\w.-]+){before_value}{value}{_loose(after_value)}"
-        return cls(start[0], several, as_text, head, re.compile(pattern, re.DOTALL)) if "<" in between else None
+def _read_objects(text: str, head: re.Match[str], tools: object) -> Iterator[tuple[str, Any, int]]:
+    more: re.Match[str] | None = head
+    while more:
+        call, end = _JSON.raw_decode(text, more.end())
+        if not isinstance(call, dict) or not isinstance(call.get("name"), str):
+            raise ValueError('it must be a JSON object with a "name"')
+        keys = call.keys() - {"name", "id", "type"}
+        key = next((key for key in ("arguments", "parameters", "args") if key in keys), None)
+        if keys and key is None:
+            raise ValueError('its arguments must be under "arguments"')
+        arguments = {} if key is None or call[key] is None else call[key]
+        yield call["name"], _JSON.decode(arguments) if isinstance(arguments, str) else arguments, end
+        more = _NEXT_OBJECT.match(text, end)
 
-    def parse(self, text: str, tools: list[dict[str, Any]], turn: int) -> tuple[str, list[ToolCall]]:
-        """The text before the calls, and the calls."""
-        bare = None if self.start else re.match(r'\s*(<\|\w+\|>)?\s*(?=\{\s*"(name|type)")', text)
-        said, marked, rest = text.partition(self.start) if self.start else ("", "", text[bare.end() :] if bare else "")
-        if not (marked or bare):
-            return text, []
-        if self.head is None:
-            chunks = rest.split(self.start) if self.start else [rest]
-            found = [call for chunk in chunks for call in self._objects(chunk)]
-        else:
-            _, *parts = self.head.split(marked + rest)
-            found = [self._arguments(name, body, tools) for name, body in zip(parts[::2], parts[1::2], strict=True)]
-        found = found or [("", {}, "the tool call names no tool")]
-        # Nine letters and digits, which is what Mistral's templates demand.
-        return said, [ToolCall(f"c{turn % 10**4:04}{at:04}", *call) for at, call in enumerate(found)]
 
-    @staticmethod
-    def _objects(chunk: str) -> list[tuple[str, dict[str, Any], str | None]]:
-        calls, at = [], chunk.find("{")
-        while True:
-            try:
-                call, end = _read_json(chunk, max(at, 0))
-                name = call.get("name", call.get("tool_name")) if isinstance(call, dict) else None
-                if not isinstance(name, str):
-                    raise ValueError('it needs a "name"')
-                arguments = call.get("arguments", call.get("parameters")) or {}
-                arguments = _read_json(arguments)[0] if isinstance(arguments, str) else arguments
-                if not isinstance(arguments, dict):
-                    raise ValueError("its arguments must be an object")
-            except ValueError as error:
-                return [*calls, ("", {}, f"the tool call is not valid JSON for a call: {error}")]
-            calls.append((name, arguments, None))
-            if not (more := re.compile(r"[\s,;]*\{").match(chunk, end)):
-                return calls
-            at = more.end() - 1
+def _read_json_after_name(text: str, head: re.Match[str], tools: object) -> Iterator[tuple[str, Any, int]]:
+    gap, start = _up_to("{", text, head.end())
+    if head.re.search(gap):
+        raise ValueError("it has no arguments")
+    yield head[1], *_JSON.raw_decode(text, start - 1)
 
-    def _arguments(self, name: str, body: str, tools: list[dict[str, Any]]) -> tuple[str, dict[str, Any], str | None]:
-        if self.pair is None:
-            try:
-                return name, _read_json(body, body.index("{"))[0], None
-            except ValueError as error:
-                return name, {}, f"the arguments are not a valid JSON object: {error}"
-        functions = (tool.get("function", tool) for tool in tools)
-        schema = next((f.get("parameters") or {} for f in functions if f.get("name") == name), {}).get("properties", {})
-        arguments = dict(self.pair.findall(body))
-        for key, value in arguments.items():  # the tags do not tell "1" from 1; the schema does
-            if schema.get(key, {}).get("type") != "string":
-                with suppress(ValueError):
-                    typed, end = _read_json(plain := {"True": "true", "False": "false"}.get(value, value.strip()))
-                    arguments[key] = typed if end == len(plain) else value
-        return name, arguments, None
+
+def _as_python(code: str) -> str:
+    """`code` with JSON's constants, and line breaks inside its strings, spelled as Python needs them."""
+    return _PYTHON_PART.sub(lambda part: _CONSTANTS.get(part[0]) or part[0].replace("\n", "\\n"), code.strip())
+
+
+def _python_value(source: str | ast.expr) -> Any:
+    return _JSON.decode(json.dumps(ast.literal_eval(source)))
+
+
+def _read_python(closer: str, text: str, head: re.Match[str], tools: object) -> Iterator[tuple[str, Any, int]]:
+    code, end = _up_to(closer, text, head.end())
+    lines = [line.value if isinstance(line, ast.Expr) else None for line in ast.parse(_as_python(code)).body]
+    calls = [call for line in lines for call in (line.elts if isinstance(line, ast.List | ast.Tuple) else [line])]
+    for call in calls or [None]:
+        if not isinstance(call, ast.Call) or call.args or any(keyword.arg is None for keyword in call.keywords):
+            raise ValueError("it must be written as name(key=value)")
+        try:
+            arguments = {keyword.arg: _python_value(keyword.value) for keyword in call.keywords}
+        except ValueError:
+            raise ValueError("its arguments must be plain values") from None
+        yield ast.unparse(call.func).replace(" - ", "-"), arguments, end
+
+
+def _read_bare_keys(
+    quote: str, closer: str, text: str, head: re.Match[str], tools: object
+) -> Iterator[tuple[str, Any, int]]:
+    def as_json(word: re.Match[str]) -> str:
+        return json.dumps(word[1].strip()) + ":" if word[2] else word[0].replace("None", "null")
+
+    body, end = _up_to(closer, text, head.end())
+    parts = body.split(quote)
+    if len(parts) % 2 == 0:
+        raise ValueError(f"a {quote} is missing")
+    parts[1::2] = map(json.dumps, parts[1::2])
+    parts[::2] = (re.sub(r"([^,:{}\[\]]+)(:?)", as_json, part) for part in parts[::2])
+    yield head[1], _JSON.decode("".join(parts)), end
+
+
+def _read_pairs(
+    after_name: re.Pattern[str],
+    pair: re.Pattern[str],
+    after_value: str,
+    closer: str,
+    text: str,
+    head: re.Match[str],
+    tools: list[dict[str, Any]],
+) -> Iterator[tuple[str, Any, int]]:
+    functions = (tool.get("function", tool) for tool in tools)
+    schemas = next((f.get("parameters") or {} for f in functions if f.get("name") == head[1]), {}).get("properties")
+    arguments, at = {}, (after_name.match(text, head.end()) or head).end()
+    while key := pair.match(text, at):
+        value, at = _up_to(after_value.strip(), text, key.end())
+        value = value.removesuffix("\n") if after_value.startswith("\n") else value
+        value = value[9:-3] if value.startswith("<![CDATA[") and value.endswith("]]>") else value
+        is_text = key.groupdict().get("text") == "true" or _is_text(value, (schemas or {}).get(key["key"].strip()))
+        arguments[key["key"].strip()] = value if is_text else _typed(value)
+    gap, end = _up_to(closer, text, at)
+    if gap.strip():
+        raise ValueError(f"{gap.strip()[:40]!r} is not an argument")
+    yield head[1], arguments, end
+
+
+def _is_text(value: str, schema: Any) -> bool:
+    """Tags do not tell "1" from 1, but the tool's schema does."""
+    if not isinstance(schema, dict):
+        return False
+    kinds = str([option.get("type") for option in (schema, *schema.get("anyOf", ()), *schema.get("oneOf", ()))])
+    is_null = "null" in kinds and value in ("null", "None")
+    return value in schema.get("enum", ()) or ("string" in kinds and not is_null)
+
+
+def _typed(value: str) -> Any:
+    with suppress(*_BROKEN):
+        return _JSON.decode(value)
+    with suppress(*_BROKEN):
+        if value.lstrip().startswith(("[", "{", "True", "False", "None")):
+            return _python_value(_as_python(value))
+    return value

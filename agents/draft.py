@@ -2,18 +2,21 @@
 
 import random
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from ..envs import Stop
-from .types import Request, TokenSequence
+from .types import Request
+
+if TYPE_CHECKING:
+    from .chat import Chat
 
 
 class Choices:
     """The legal replies that share their first `depth` tokens: a trie that unfolds only where it is walked."""
 
-    def __init__(self, options: list[tuple[list[int], str]], depth: int = 0) -> None:
+    def __init__(self, options: list[tuple[tuple[int, ...], str]], depth: int = 0) -> None:
         """`options` are sorted pairs of tokens and text; no option's tokens are a prefix of another's."""
         self.options, self.depth = options, depth
         self._children: dict[int, Choices] = {}
@@ -35,28 +38,29 @@ class Choices:
 
 
 class Draft:
-    """Appends one reply to `sequence`. Tokens that leave no choice are appended at once, so samplers just feed them."""
+    """Appends one reply to the request's last sequence. Forced tokens are appended at once, for samplers to feed."""
 
     def __init__(
         self,
         request: Request,
-        sequence: TokenSequence,
-        end_ids: Collection[int],
-        decode: Callable[[list[int]], str],
+        chat: "Chat",
         max_tokens: int,
         stop_sequences: Sequence[str] = (),
         choices: Choices | None = None,
         successors: Callable[[int], tuple[int, ...] | None] | None = None,
     ) -> None:
-        self.request, self.sequence, self.tokens = request, sequence, sequence.tokens
-        self.end_ids, self.max_tokens, self.stop_sequences, self.choices = end_ids, max_tokens, stop_sequences, choices
+        self.request, self.sequence = request, request.transcript.sequences[-1]
+        self.tokens, self.end_ids = self.sequence.tokens, chat.end_ids
+        self.max_tokens, self.stop_sequences, self.choices = max_tokens, stop_sequences, choices
         self.start = len(self.tokens)
         self.random = random.Random(f"{request.seed} {choices is None}")
         self.stop: Stop | None = None
         self.legal: tuple[int, ...] | None = None
         """The tokens that may be sampled next; None is all."""
-        self._decode, self._successors = decode, successors
+        self._chat, self._successors = chat, successors
         self._tail = max((len(stop.encode()) for stop in stop_sequences), default=0)
+        # Only a token that holds one of these, or part of a character, can complete a stop sequence.
+        self._finals = {stop[-1] for stop in stop_sequences} | {"\ufffd"}
         self._feed_forced()
 
     @property
@@ -76,7 +80,7 @@ class Draft:
                 self.legal = self.choices.legal
             elif self._successors:
                 self.legal = self._successors(self.tokens[-1])
-            if self.legal is None or len(self.legal) > 1:
+            if not self.legal or len(self.legal) > 1:
                 return
             self._append(self.legal[0], 0, 0.0)
 
@@ -93,7 +97,9 @@ class Draft:
             self.stop = "length"
 
     def _completes_stop_sequence(self) -> bool:
-        tail = self._decode(self.tokens[max(self.start, len(self.tokens) - self._tail) :])
+        if self._finals.isdisjoint(self._chat.spell_token(self.tokens[-1]) or "\ufffd"):
+            return False
+        tail = self._chat.spell(self.tokens[max(self.start, len(self.tokens) - self._tail) :])
         return any(stop in tail for stop in self.stop_sequences)
 
 

@@ -32,9 +32,11 @@ class GenerateStepper:
             pad_token_id=pad_id,
             eos_token_id=sorted(self.chat.end_ids),
             do_sample=sampling.temperature > 0,
+            repetition_penalty=1.0,  # what is left unset here is taken from the model's own settings
             **(drawing if sampling.temperature else {}),
         )
-        config.weaver_do_sample, config.trigger_do_sample = config.do_sample, False
+        config.weaver_do_sample = config.do_sample if sampling.weaver_do_sample is None else sampling.weaver_do_sample
+        config.trigger_do_sample = bool(sampling.trigger_do_sample)
         output = self.actor.generate(input_ids=ids, attention_mask=mask, generation_config=config)
         for draft, reply in zip(drafts, output[:, ids.shape[1] :].tolist(), strict=True):
             for token in reply:

@@ -1,6 +1,7 @@
 """From a name, a folder or a live object to an agent."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from .chat import Chat
 from .engine import Engine
 from .generating import GenerateStepper
 from .hardware import pick_device, pick_dtype
+from .memory.config import memory_settings
 from .model_agent import ModelAgent
 from .token_agent import TokenAgent
 from .view import unwrap
@@ -29,33 +31,49 @@ def load_agent(
     memory_fraction: float = 0.8,
     plain: bool = False,
     pool_tokens: int | None = None,
+    memory: Any = None,
+    seed: int = 0,
 ) -> Any:
     """An agent from a hub name, a folder, a live model, or any object with MemGen's `generate`.
 
     `dtype` is the precision of computation. Weights that are loaded to be `trainable` are kept in float32 beside that;
     a live model keeps its own, and its device unless one is named. `plain` passes over the fast path, and
     `pool_tokens` sets the size of its pool, which otherwise takes `memory_fraction` of the free memory.
+    `memory` holds the settings of a latent memory, whose new weights come from `seed`; a saved one's folder needs none.
     """
+    if not 0 < memory_fraction <= 1:
+        raise UsageError(f"memory_fraction must be above 0 and at most 1, not {memory_fraction}")
+    if (memory := memory_settings(model, memory)) is not None:
+        from .memory.agent import with_memory
+
+        chat = {"chat_template": chat_template, "chat_template_kwargs": chat_template_kwargs}
+        pool = {"memory_fraction": memory_fraction, "plain": plain, "pool_tokens": pool_tokens}
+        load = partial(load_agent, dtype=dtype, device=device, trainable=False, **chat, **pool)
+        return with_memory(model, tokenizer, memory, seed, load)
+    if isinstance(tokenizer, str | os.PathLike):
+        tokenizer = _load_tokenizer(_locate(tokenizer))
     if isinstance(model, str | os.PathLike):
         name, where = _locate(model), pick_device(device)
-        model = _load_model(name, torch.float32 if trainable else pick_dtype(dtype, where)).to(where)
-        tokenizer = name if tokenizer is None else tokenizer
-    elif device != "auto":
-        model.to(pick_device(device))
+        computed = pick_dtype(dtype, where)
+        model = _load_model(name, torch.float32 if trainable else computed).to(where)
+        tokenizer = _load_tokenizer(name) if tokenizer is None else tokenizer
+    stock = unwrap(model)
+    if not isinstance(stock, PreTrainedModel) and not hasattr(model, "generate"):
+        raise UsageError(f"a {type(model).__name__} is neither a transformers model nor has a `generate` method")
     if tokenizer is None and (tokenizer := getattr(model, "tokenizer", None)) is None:
         raise UsageError("a live model needs its tokenizer: load_agent(model, tokenizer)")
-    if isinstance(tokenizer, str | os.PathLike):
-        tokenizer = _open(AutoTokenizer, _locate(tokenizer))
+    if device != "auto" and isinstance(model, torch.nn.Module):
+        model.to(pick_device(device))
 
-    stock = unwrap(model)
-    if not isinstance(stock, PreTrainedModel):
-        if not hasattr(model, "generate"):
-            raise UsageError(f"a {type(model).__name__} is neither a transformers model nor has a `generate` method")
-        chat = Chat(tokenizer, chat_template, chat_template_kwargs)
-        return TokenAgent(chat, Engine(lambda: GenerateStepper(model, chat), lambda: lambda: None))
     ends = getattr(getattr(stock, "generation_config", None), "eos_token_id", None)
     ends = ends if isinstance(ends, list) else [] if ends is None else [ends]
+    if not isinstance(stock, PreTrainedModel):
+        chat = Chat(tokenizer, chat_template, chat_template_kwargs, ends)
+        return TokenAgent(chat, Engine(lambda: GenerateStepper(model, chat), lambda: lambda: None))
     chat = Chat(tokenizer, chat_template, chat_template_kwargs, ends, stock.config.is_encoder_decoder)
+    known = getattr(stock.get_input_embeddings(), "num_embeddings", len(tokenizer))
+    if max(tokenizer.vocab_size - 1, chat.end_of_turn) >= known:
+        raise UsageError(f"the tokenizer has {len(tokenizer)} tokens and the model {known}: they are not a pair")
     return ModelAgent(model, chat, pick_dtype(dtype, stock.device), memory_fraction, plain, pool_tokens)
 
 
@@ -66,12 +84,31 @@ def _locate(name: str | os.PathLike[str]) -> str:
     return str(path if path.is_dir() else name)
 
 
-def _load_model(name: str, dtype: torch.dtype) -> Any:
-    if (Path(name) / "adapter_config.json").is_file():
-        from peft import PeftConfig, PeftModel
+def _adapter_base(name: str) -> str | None:
+    """The model that a folder's adapter was trained on, if it holds one."""
+    if not (Path(name) / "adapter_config.json").is_file():
+        return None
+    from peft import PeftConfig
 
-        base = _open(PeftConfig, name).base_model_name_or_path
-        return PeftModel.from_pretrained(_load_model(_locate(base), dtype), name, is_trainable=True)
+    if not (base := _open(PeftConfig, name).base_model_name_or_path):
+        raise UsageError(f"the adapter in {name} does not name its base model")
+    return _locate(base)
+
+
+def _load_tokenizer(name: str) -> Any:
+    if not (Path(name) / "tokenizer_config.json").is_file():
+        name = _adapter_base(name) or name
+    tokenizer = _open(AutoTokenizer, name)
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # without its files, transformers makes an empty one
+        raise UsageError(f"{name} has no tokenizer: save one there, or name one")
+    return tokenizer
+
+
+def _load_model(name: str, dtype: torch.dtype) -> Any:
+    if base := _adapter_base(name):
+        from peft import PeftModel
+
+        return PeftModel.from_pretrained(_load_model(base, dtype), name, is_trainable=True)
     kind = AutoModelForSeq2SeqLM if _open(AutoConfig, name).is_encoder_decoder else AutoModelForCausalLM
     return _open(kind, name, dtype=dtype)
 

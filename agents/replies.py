@@ -1,110 +1,117 @@
-"""Reading a reply: its reasoning, its text and its tool calls.
+"""Reading a reply: its reasoning, its text and its tool calls, which a model writes as its chat template does."""
 
-A model writes them as its chat template does, so the format is learned by rendering samples with that template.
-"""
-
-from contextlib import suppress
-from dataclasses import dataclass
+import warnings
 from functools import cached_property
-from typing import Any
 
-from ..envs import Action, Message, UsageError
-from .calls import SAMPLE_CALLS, SAMPLE_TOOLS, CallFormat
+from ..envs import Action, Message, Stop, ToolCall, UsageError
+from .calls import CallFormat
 from .chat import Chat
-from .draft import Draft
-from .types import assistant_message, common_length
+from .template import ANSWER, REASONING, SAMPLE_CALLS, SAMPLE_TOOLS, shared_length
+from .types import Request, assistant_message, is_open
 
-_QUESTION = {"role": "user", "content": "Hello"}
-_REASONING, _ANSWER = "Pondering", "Goodbye"
-
-
-@dataclass(frozen=True)
-class _Thinking:
-    opener: str = "<think>"
-    closer: str = "</think>"
-    key: str | None = None
-    """Where the template wants reasoning in a message. None leaves it in the content."""
+_CALLS_IN_CONTENT = {
+    "<tool_call>": '<tool_call>{"name": "Alpha", "arguments": {"Bravo": "Charlie", "Delta": "Echo"}}</tool_call>',
+    "<|tool_call_start|>": '<|tool_call_start|>[Alpha(Bravo="Charlie", Delta="Echo")]<|tool_call_end|>',
+}
+"""Some templates list tools, but leave calls in the content. These formats are then known by their tag."""
 
 
 class ReplyFormat:
     def __init__(self, chat: Chat) -> None:
-        self.chat = chat
+        self.chat, self.template = chat, chat.template
 
-    def _sample(self, message: Message, tools: Any = None, *later: Message) -> str | None:
-        """The rendering of a question and this reply, if the template takes them."""
-        if self.chat.has_template:
-            with suppress(Exception):  # templates refuse in every way that Python can
-                return self.chat.render([_QUESTION, {"role": "assistant", **message}, *later], tools, prompt=False)
-        return None
-
-    @cached_property
-    def _preamble(self) -> str:
-        """What the template has the model write before the text of a reply, such as the name of a channel."""
-        sample, prompt = self._sample({"content": _ANSWER}) or "", self.chat.render([_QUESTION])
-        return sample[len(prompt) :].partition(_ANSWER)[0].strip() if sample.startswith(prompt) else ""
-
-    @cached_property
-    def _thinking(self) -> _Thinking:
-        for key in ("reasoning_content", "thinking", "reasoning"):
-            before, found, after = (self._sample({"content": _ANSWER, key: _REASONING}) or "").partition(_REASONING)
-            if found and _ANSWER in after:
-                closer = after.partition(_ANSWER)[0].strip()
-                if before.rstrip().endswith(opener := closer.replace("/", "", 1)):  # a pair of tags
-                    return _Thinking(opener, closer, key)
-                header = common_length(before, self.chat.render([_QUESTION]))
-                return _Thinking(before[header:].strip() or before.split()[-1], closer, key)
-        return _Thinking()
-
-    @cached_property
-    def _calls(self) -> CallFormat:
-        plain = self._sample({"content": _ANSWER}, SAMPLE_TOOLS) or ""
-        for as_text in (False, True):
-            messages = [assistant_message("", SAMPLE_CALLS[:count], as_text) for count in (1, 2)]
-            one, two = (self._sample(message, SAMPLE_TOOLS) for message in messages)
-            if one and (
-                learned := CallFormat.learn(*(self._written(text or "", plain) for text in (one, two)), as_text)
-            ):
-                return learned
-        raise UsageError(
-            "the environment gives tools, but the model's chat template has no tool calls that can be read"
-        )
-
-    def _written(self, sample: str, plain: str) -> str:
-        """The part of a sample that the model would write: after the header, and up to the end of the turn."""
-        text = sample[common_length(sample, plain) :]
-        for end in sorted(self.chat.end_ids):
-            text = text.partition(self.chat.decode([end]))[0]
+    def _written(self, *calls: ToolCall) -> str:
+        """What the model would write to make these calls: after the header, and up to the end of the turn."""
+        sample = self.template.sample(assistant_message("", calls), SAMPLE_TOOLS)
+        text = sample[shared_length(sample, self.template.sample({"content": ANSWER}, SAMPLE_TOOLS)) :]
+        for end in self.chat.end_ids:
+            text = text.partition(self.chat.decode([end]) or "\0")[0]
         return text
 
     @cached_property
-    def _takes_results_without_calls(self) -> bool:
-        result = {"role": "tool", "name": "name", "tool_call_id": SAMPLE_CALLS[0].id, "content": _REASONING}
-        return _REASONING in (self._sample({"content": _ANSWER}, SAMPLE_TOOLS, result) or "")
+    def calls(self) -> CallFormat:
+        """The format of tool calls. One that does not read back what the template writes is refused."""
+        written, plain = self._written(SAMPLE_CALLS[0]), self.template.sample({"content": ANSWER})
+        prompt = "".join(self.template.sample_prompt(SAMPLE_TOOLS))
+        lists_tools = SAMPLE_CALLS[1].name in prompt
+        if (found := CallFormat.learn(written, plain)) and self._shows_results(SAMPLE_CALLS[:1]):
+            made = SAMPLE_CALLS[-self._calls_shown :]
+            read = found.parse(self._written(*made), SAMPLE_TOOLS)[1]
+            if [(call.name, call.arguments) for call in read] == [(call.name, call.arguments) for call in made]:
+                if not lists_tools:
+                    warnings.warn("the chat template lists no tools: describe them in the system message", stacklevel=1)
+                return found
+        if lists_tools and "Alpha" not in written and self._results_stand_alone:
+            for tag, written in _CALLS_IN_CONTENT.items():
+                if (tag in prompt or tag in self.chat.tokenizer.added_tokens_encoder) and (
+                    found := CallFormat.learn(written, plain)
+                ):
+                    return found
+        raise UsageError(
+            "the environment gives tools, but the model's chat template has no tool calls that can be read: "
+            "use a model that was trained for tools, or give a chat_template that renders them"
+        )
 
-    def parse(self, text: str, draft: Draft, context: str) -> tuple[Action, Message]:
+    def _shows_results(self, calls: list[ToolCall]) -> bool:
+        result = {"role": "tool", "name": "Alpha", "tool_call_id": SAMPLE_CALLS[0].id, "content": REASONING}
+        return REASONING in self.template.sample(
+            assistant_message("" if calls else ANSWER, calls), SAMPLE_TOOLS, result
+        )
+
+    @cached_property
+    def _results_stand_alone(self) -> bool:
+        return self._shows_results([])
+
+    @cached_property
+    def _calls_shown(self) -> int:
+        """How many calls of one message the template renders: 0, 1, or 2 for any number."""
+        return next((n for n in (2, 1) if SAMPLE_CALLS[n - 1].name in self._written(*SAMPLE_CALLS[:n])), 0)
+
+    @cached_property
+    def _gap_before_calls(self) -> str | None:
+        """The white space that the template puts between a reply's text and its calls.
+
+        None if that text is not kept: the template would move it, or gives each part a header, which is all it can be.
+        """
+        preamble, closer = self.template.preamble, self.template.thinking.closer
+        after = self.template.sample(assistant_message(ANSWER, SAMPLE_CALLS[:1]), SAMPLE_TOOLS).partition(ANSWER)[2]
+        is_kept = "Charlie" in after and (not preamble.strip() or closer in preamble)
+        return after.removesuffix(after.lstrip()) if is_kept else None
+
+    def _split(self, text: str, context: str) -> tuple[str | None, str]:
+        """The reasoning, if there is any, and the rest, without what the template would put around either."""
+        template, thinking, reasoning = self.template, self.template.thinking, None
+        if template.opens_thinking(context) or text.lstrip().startswith(thinking.opener):
+            if text.lstrip().startswith(thinking.opener):
+                text = text.lstrip().removeprefix(thinking.opener).removeprefix(thinking.padding[0])
+            reasoning, _, text = text.partition(thinking.closer)
+            reasoning, text = reasoning.removesuffix(thinking.padding[1]), text.removeprefix(thinking.padding[2])
+        return reasoning, text.removeprefix(template.preamble).removesuffix(template.ending[0])
+
+    def parse(self, text: str, stop: Stop, request: Request, context: str) -> tuple[Action, Message]:
         """What the environment gets and what the conversation keeps, of a reply that followed `context`."""
-        assert draft.stop
-        thinking, reasoning, answer = self._thinking, "", text
-        thought = context.rstrip().endswith(thinking.opener) or text.lstrip().startswith(thinking.opener)
-        if thought:
-            reasoning, _, answer = text.lstrip().removeprefix(thinking.opener).partition(thinking.closer)
-            reasoning, answer = reasoning.strip(), answer.lstrip()
-        elif self._preamble:
-            answer = answer.removeprefix(self._preamble)
-        in_content = thought and thinking.key is None
-        message = assistant_message(text if in_content else answer)
+        thinking, lead = self.template.thinking, ""
+        if is_open(request.messages):  # only what is new is acted on, and it may go on with the reasoning
+            so_far = context[-len(request.messages[-1]["content"]) - 100 :]
+            context = thinking.opener if so_far.rfind(thinking.opener) > so_far.rfind(thinking.closer) else ""
+        elif self.template.opens_thinking(context):
+            lead = context[context.rindex(thinking.opener) :]
+        reasoning, answer = self._split(text, context)
+        thoughts = "" if reasoning is None or thinking.key else lead + text[: text.rfind(answer)]
 
-        calls = []
-        if tools := draft.request.tools:
-            said, calls = self._calls.parse(answer, tools, draft.request.turn)
-            # Calls that the template could not render again as they were written stay in the text.
-            renderable = not any(call.error for call in calls) and (len(calls) == 1 or self._calls.several)
-            if calls and (renderable or not self._takes_results_without_calls):
-                thoughts = text.removesuffix(answer) if in_content else ""
-                message = assistant_message((thoughts + said).rstrip(), calls, self._calls.as_text)
-        if thought and thinking.key:
+        said, calls = self.calls.parse(answer, request.tools, request.turn) if request.tools else ("", [])
+        message = assistant_message(thoughts + answer)
+        if calls and self._calls_shown:
+            # Calls that the template could not render again as they were written stay in the text, if they may.
+            faithful = not any(call.error for call in calls) and min(len(calls), 2) <= self._calls_shown
+            if faithful or not self._results_stand_alone:
+                gap = self._gap_before_calls
+                message = assistant_message("" if gap is None else thoughts + said.removesuffix(gap), calls)
+        if reasoning is not None and thinking.key:
             message[thinking.key] = reasoning
-        if draft.stop == "stop_sequence":
-            ends = [answer.index(stop) + len(stop) for stop in draft.stop_sequences if stop in answer]
+        if stop == "stop_sequence":
+            ends = [answer.index(end) + len(end) for end in request.sampling.stop_sequences if end in answer]
             answer = answer[: min(ends, default=None)]
-        return Action(answer, reasoning, draft.stop, calls), message
+        return Action(
+            answer.lstrip() if reasoning is not None else answer, (reasoning or "").strip(), stop, calls
+        ), message

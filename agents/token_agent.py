@@ -1,16 +1,15 @@
 """An agent that is a language model: it turns each request into a draft, has a sampler fill it in, and reads it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, Self
 
-from jinja2 import TemplateError
-
-from ..envs import Action, EnvError, UsageError
+from ..envs import Action, EnvError, Message, UsageError
 from .chat import Chat
 from .draft import Choices, Draft, Sampler
 from .replies import ReplyFormat
-from .types import ContextFullError, Reply, Request, TokenSequence, assistant_message
+from .types import ContextFullError, Reply, Request, TokenSequence, assistant_message, is_open
 
 
 class TokenAgent:
@@ -43,63 +42,59 @@ class TokenAgent:
         return tuple(at for at, no in enumerate(mask[token].tolist()) if not no) or (self.chat.end_of_turn,)
 
     async def reply(self, request: Request) -> Reply:
-        choices = self.chat.choices(tuple(request.choices)) if request.choices else None
-        marker = request.choices_after if choices else None
-        reserved = (choices.longest if choices else 0) + (len(self.chat.encode(marker)) if marker else 0)
+        chat, transcript, goes_on = self.chat, request.transcript, is_open(request.messages)
+        if request.tools:
+            _ = self.format.calls  # refused before anything is sampled
+        marker = request.choices_after if request.choices else None
+        choices = chat.choices(request.choices, not (marker or goes_on)) if request.choices else None
+        reserved = (choices.longest if choices else 0) + (len(chat.encode(marker)) if marker else 0)
         limit = min(request.max_context, self.max_context or request.max_context) - reserved
         self._bring_up_to_date(request, limit if choices and not marker else limit - 1)
-        room = min(request.max_tokens, limit - len(request.transcript.sequences[-1].tokens))
-        context, is_open = (
-            request.transcript.text,
-            bool(request.messages) and request.messages[-1]["role"] == "assistant",
-        )
+        room, context = min(request.max_tokens, limit - len(transcript.sequences[-1].tokens)), transcript.text
 
         if choices:
             lead = await self._write_up_to(marker, request, room) if marker else ""
             draft = await self._write(request, choices.longest, choices=choices)
-            assert draft.choices
-            pick = draft.choices.options[0][1]
-            action = Action(pick, lead.removesuffix(marker or "").strip(), "choice")
-            text = lead + pick
-            message = assistant_message(text)
+            action, message = self._read_pick(draft, lead, context)
         else:
             draft = await self._write(request, room, request.sampling.stop_sequences)
+            assert draft.stop
             tokens = draft.reply[:-1] if draft.stop == "eos" else draft.reply
-            action, message = self.format.parse(self.chat.decode(tokens), draft, "" if is_open else context)
-            text = request.transcript.text[len(context) :].removesuffix(self._ending(draft))
-        if is_open:
+            action, message = self.format.parse(chat.decode(tokens), draft.stop, request, context)
+        text = transcript.text[len(context) :].removesuffix(self._ending(draft))
+        if goes_on:
             text = request.messages[-1]["content"] + text
-        if is_open or not self.chat.has_template:
+        if goes_on or not chat.template.exists:
             message = assistant_message(text)
         return Reply(action, message, text)
 
     def _bring_up_to_date(self, request: Request, most: int) -> None:
-        most = min(most, request.max_prompt or most)
+        most, transcript = min(most, request.max_prompt or most), request.transcript
         if not request.messages:  # the prompt was given as tokens
-            if len(request.transcript.sequences[-1].tokens) > most:
-                request.transcript.sequences.clear()
+            if len(transcript.sequences[-1].tokens) > most:
+                transcript.sequences.clear()
                 raise ContextFullError
+            transcript.text = self.chat.decode(transcript.sequences[-1].tokens)
             return
         try:
-            self.chat.advance(request.transcript, request.messages, request.tools, most)
-        except (TemplateError, TypeError) as error:
+            marked = self.chat.template.render(request.messages, request.tools)
+        except Exception as error:
             # Once the model has written part of the conversation, the fault may be that episode's alone.
-            raise (EnvError if request.turn else UsageError)(
-                f"the chat template refuses the messages: {error}"
-            ) from error
+            kind = EnvError if request.turn else UsageError
+            raise kind(f"the chat template refuses the messages: {error}") from error
+        self.chat.advance(transcript, marked, most)
 
     async def _write(
         self, request: Request, room: int, stop_sequences: Sequence[str] = (), choices: Choices | None = None
     ) -> Draft:
-        sequence, chat = request.transcript.sequences[-1], self.chat
-        draft = Draft(request, sequence, chat.end_ids, chat.spell, room, stop_sequences, choices, self._successors)
+        draft = Draft(request, self.chat, room, stop_sequences, choices, self._successors)
         await self.sampler.complete(draft)
         ending = self._ending(draft)
-        request.transcript.text += chat.spell(draft.reply[:-1] if ending else draft.reply) + ending
+        request.transcript.text += self.chat.spell(draft.reply[:-1] if ending else draft.reply) + ending
         return draft
 
     def _ending(self, draft: Draft) -> str:
-        return self.chat.decode(draft.tokens[-1:]) if draft.stop in ("eos", "choice") else ""
+        return self.chat.spell_token(draft.tokens[-1]).lstrip(" ") if draft.stop in ("eos", "choice") else ""
 
     async def _write_up_to(self, marker: str, request: Request, room: int) -> str:
         """Free text that ends in `marker`, which is fed if the model stops without it."""
@@ -115,3 +110,14 @@ class TokenAgent:
                 transcript.sequences[-1].append(token, 0, 0.0, request.turn)
             transcript.text += marker
         return transcript.text[start:]
+
+    def _read_pick(self, draft: Draft, lead: str, context: str) -> tuple[Action, Message]:
+        """The action is the pick, and the free text that led up to it is its reasoning."""
+        assert draft.choices
+        request, pick = draft.request, draft.choices.options[0][1]
+        if not lead:
+            return Action(pick, "", "choice"), assistant_message(pick)
+        read, message = self.format.parse(lead + pick, "choice", replace(request, tools=None), context)
+        reasoning = f"{read.reasoning}\n{read}".rpartition(request.choices_after or "")[0].strip()
+        # A pick made inside unfinished reasoning must not be dropped with it.
+        return Action(pick, reasoning, "choice"), message if read else assistant_message(lead + pick)

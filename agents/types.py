@@ -1,11 +1,28 @@
 """The vocabulary of agents. Read this file first."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from ..envs import Action, Message, ToolCall
+
+Tools = list[dict[str, Any]] | None
+"""OpenAI function schemas."""
+
+
+Latents = Literal["prompt", "inference"]
+"""The two sets of a latent memory: for the start of a reply, and for the middle of one."""
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """With latent memory: whether latents were inserted before the token at position `at`."""
+
+    at: int
+    latents: Latents
+    inserted: bool
+    logprob: float | None = None
+    """None if no trigger chose."""
 
 
 @dataclass(slots=True)
@@ -21,6 +38,8 @@ class TokenSequence:
     """The turn whose reply a token belongs to; -1 outside replies."""
     legal: dict[int, tuple[int, ...]] = field(default_factory=dict)
     """For each position at which sampling was restricted, the tokens that it was restricted to."""
+    decisions: list[Decision] = field(default_factory=list)
+    """With latent memory: one for each insertion point, in order."""
 
     @property
     def prompt_length(self) -> int:
@@ -63,6 +82,10 @@ class Sampling:
     top_p: float = 1.0
     top_k: int = 0
     stop_sequences: tuple[str, ...] = ()
+    weaver_do_sample: bool | None = None
+    """With latent memory: whether text is sampled, rather than greedy. None leaves it to the agent."""
+    trigger_do_sample: bool | None = None
+    """The same for the decisions to insert memory."""
 
 
 @dataclass(slots=True)
@@ -72,7 +95,7 @@ class Request:
     messages: list[Message]
     """What the agent sees. If the last one is the assistant's, that reply is still open and goes on."""
     turn: int = 0
-    tools: list[dict[str, Any]] | None = None
+    tools: Tools = None
     choices: list[str] | None = None
     choices_after: str | None = None
     max_tokens: int = 512
@@ -113,13 +136,17 @@ class Agent(Protocol):
         ...
 
 
-def assistant_message(content: str, calls: Sequence[ToolCall] = (), arguments_as_text: bool = False) -> Message:
+def assistant_message(content: str, calls: Sequence[ToolCall] = ()) -> Message:
     message: Message = {"role": "assistant", "content": content}
     for call in calls:
-        arguments = json.dumps(call.arguments, ensure_ascii=False) if arguments_as_text else call.arguments
-        function = {"name": call.name, "arguments": arguments}
+        function = {"name": call.name, "arguments": call.arguments}
         message.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
     return message
+
+
+def is_open(messages: list[Message]) -> bool:
+    """Whether a conversation ends inside a reply, which the agent then goes on with."""
+    return len(messages) > 1 and messages[-1]["role"] == "assistant"
 
 
 def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:

@@ -22,9 +22,9 @@ class InteractionDataProto:
     def __len__(self) -> int:
         return len(next(iter({**self.batch, **self.no_tensor_batch}.values()), ()))
 
-    def __getitem__(self, rows: slice | Sequence[int] | Tensor) -> "InteractionDataProto":
+    def __getitem__(self, rows: int | slice | Sequence[int] | Tensor) -> "InteractionDataProto":
         """Some rows, such as a micro-batch."""
-        picked = torch.arange(len(self))[rows].tolist()
+        picked = torch.arange(len(self))[rows].reshape(-1).tolist()
         lists = {key: [items[row] for row in picked] for key, items in self.no_tensor_batch.items()}
         return InteractionDataProto({key: tensor[picked] for key, tensor in self.batch.items()}, lists)
 
@@ -36,14 +36,18 @@ class InteractionDataProto:
 
     def sequences(self) -> list[TokenSequence]:
         """The rows without their padding."""
-        names = "input_ids", "info_mask", "rollout_logprobs", "turn_index"
         real = self.batch["attention_mask"].bool()
-        sequences = [
-            TokenSequence(*(self.batch[name][row, at].tolist() for name in names)) for row, at in enumerate(real)
-        ]
+
+        def rows(name: str) -> list[list[Any]]:
+            return [values[kept].tolist() for values, kept in zip(self.batch[name], real, strict=True)]
+
+        columns = rows("input_ids"), rows("info_mask"), rows("rollout_logprobs"), rows("turn_index")
+        sequences = [TokenSequence(*row) for row in zip(*columns, strict=True)]
         for row, sets in enumerate(self.no_tensor_batch.get("legal_tokens", ())):
             index = self.batch["legal_index"][row, real[row]].tolist()
             sequences[row].legal = {at: sets[which] for at, which in enumerate(index) if which >= 0}
+        for row, decisions in enumerate(self.no_tensor_batch.get("decisions", ())):
+            sequences[row].decisions = decisions
         return sequences
 
 
@@ -92,4 +96,10 @@ def collate(episodes: Sequence[Episode], pad_id: int = 0) -> InteractionDataProt
             index[list(sequence.legal)] = range(len(sequence.legal))
         batch["legal_index"] = padded(indices, -1)
         lists["legal_tokens"] = [list(sequence.legal.values()) for sequence in sequences]
+    if any(sequence.decisions for sequence in sequences):
+        slots = [np.full(len(sequence.tokens), -100) for sequence in sequences]
+        for row, sequence in zip(slots, sequences, strict=True):
+            row[[each.at for each in sequence.decisions]] = [each.inserted for each in sequence.decisions]
+        batch["augmentation_mask"] = padded(slots, -100)[:, left:]
+        lists["decisions"] = [sequence.decisions for sequence in sequences]
     return InteractionDataProto(batch, lists)

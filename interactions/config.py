@@ -1,25 +1,11 @@
-"""The settings of a rollout, and the base class of every section of settings."""
+"""The settings of a rollout."""
 
-import difflib
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field
 
-
-class Settings(BaseModel):
-    """Options declared once, each with its type, default and help. An unknown key is an error."""
-
-    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _suggest_nearest_key(cls, values: Any) -> Any:
-        if isinstance(values, dict) and cls.model_config.get("extra") == "forbid":
-            for key in sorted(values.keys() - cls.model_fields.keys()):
-                nearest = difflib.get_close_matches(key, cls.model_fields, n=1)
-                raise ValueError(f"unknown key {key!r}" + (f"; did you mean {nearest[0]!r}?" if nearest else ""))
-        return values
+from ..agents.settings import Settings
 
 
 class InteractionConfig(Settings):
@@ -43,7 +29,7 @@ class InteractionConfig(Settings):
     """Sample from the likeliest tokens that make up this much probability. Not for training."""
     top_k: int = Field(default=0, ge=0)
     """Sample from this many of the likeliest tokens; 0 is all. Not for training."""
-    stop_sequences: list[str] = []
+    stop_sequences: list[Annotated[str, Field(min_length=1)]] = Field(default=[])
     """A reply ends with the token that completes one of these."""
     history_turns: int | None = Field(default=None, ge=0)
     """How many earlier turns the agent sees, besides the system message and the task; all if unset."""
@@ -53,5 +39,9 @@ class InteractionConfig(Settings):
     """Seconds for one step of an environment."""
     reset_timeout: float = Field(default=900, gt=0)
     """Seconds to construct and reset an environment."""
+    weaver_do_sample: bool | None = None
+    """With latent memory: sample the text, rather than take the likeliest. Unset follows the part being trained."""
+    trigger_do_sample: bool | None = None
+    """With latent memory: sample the decisions to insert it. Unset follows the part being trained."""
     output_dir: Path | None = None
     """Where a standalone manager writes episodes."""

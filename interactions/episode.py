@@ -22,6 +22,8 @@ class Turn:
     """Equal for turns that were played from the same state: a hash of `info["state"]`, else of the observation."""
     observation_cut: bool = False
     """Whether `max_obs_length` cut the observation that followed."""
+    message: int | None = None
+    """Where the reply stands in the episode's `messages`."""
 
     @classmethod
     def of(cls, action: Action, state: str = "") -> Self:

@@ -2,21 +2,37 @@
 
 import json
 import os
+from collections import deque
 from collections.abc import Iterator, Mapping
-from dataclasses import fields
+from dataclasses import asdict, fields
+from functools import cache
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, Self
 
+from pydantic import TypeAdapter, ValidationError
+
 from ..agents import TokenSequence
-from ..envs import ToolCall, UsageError, plain_json
+from ..envs import UsageError, plain_json
 from .episode import Episode, Turn
 
 FORMAT = 1
+_LINE_START = b'{"format":'
+_FEW_CHOICES = 16
 _EPISODE_KEYS, _TURN_KEYS = ([field.name for field in fields(kind)] for kind in (Episode, Turn))
 
 
 def step_file(folder: Path, step: int) -> Path:
-    return Path(folder) / "episodes" / f"step-{step:06}.jsonl"
+    return Path(folder).expanduser() / "episodes" / f"step-{step:06}.jsonl"
+
+
+def plain(value: Any) -> Any:
+    """`value` in JSON's own types, with every key as text."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    return [plain(item) for item in value] if isinstance(value, list | tuple) else plain(plain_json(value))
 
 
 def to_line(episode: Episode) -> str:
@@ -24,16 +40,15 @@ def to_line(episode: Episode) -> str:
     record = {"format": FORMAT} | {key: getattr(episode, key) for key in _EPISODE_KEYS}
     record["turns"] = [{key: getattr(turn, key) for key in _TURN_KEYS} for turn in episode.turns]
     record["sequences"] = [_sequence_record(sequence) for sequence in episode.sequences]
+    offered = [part.info.get("choices") for part in (episode, *episode.turns)]
+    for turn, (before, choices) in zip(record["turns"], pairwise(offered), strict=True):
+        if type(choices) is type(before) in (list, tuple) and len(choices or ()) > _FEW_CHOICES and choices == before:
+            turn["info"] = {key: value for key, value in turn["info"].items() if key != "choices"}
+            turn["same_choices"] = True
     try:
         return json.dumps(record, separators=(",", ":"), default=plain_json)
     except TypeError:  # a key of `info` that is a tuple or a numpy number
-        return json.dumps(_with_text_keys(record), separators=(",", ":"), default=plain_json)
-
-
-def _with_text_keys(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {str(key): _with_text_keys(item) for key, item in value.items()}
-    return [_with_text_keys(item) for item in value] if isinstance(value, list | tuple) else value
+        return json.dumps(plain(record), separators=(",", ":"))
 
 
 def _sequence_record(sequence: TokenSequence) -> dict[str, Any]:
@@ -46,25 +61,62 @@ def _sequence_record(sequence: TokenSequence) -> dict[str, Any]:
         "logprobs": [logprob or 0 for logprob in sequence.logprobs],
         "turns": sequence.turns,
         "legal": [{"at": at, "tokens": legal} for legal, at in places.items()],
-    }
+    } | ({"decisions": list(map(asdict, sequence.decisions))} if sequence.decisions else {})
 
 
-def from_record(record: Mapping[str, Any]) -> Episode:
-    """The episode of a parsed line."""
-    if record.get("format") != FORMAT:
-        raise ValueError(f"its format is {record.get('format')!r}, and this turngym reads format {FORMAT}")
-    episode = Episode(**{key: record[key] for key in _EPISODE_KEYS if key in record})
-    episode.turns = [Turn(**{key: turn[key] for key in _TURN_KEYS if key in turn}) for turn in record["turns"]]
-    for turn in episode.turns:
-        turn.tool_calls = tuple(ToolCall(**call) for call in turn.tool_calls)  # pyright: ignore[reportCallIssue]
-    episode.sequences = []
-    for stored in record["sequences"]:
-        legal = {at: tokens for entry in stored["legal"] for tokens in [tuple(entry["tokens"])] for at in entry["at"]}
-        columns = stored["tokens"], stored["mask"], list(map(float, stored["logprobs"])), stored["turns"]
-        if len(set(map(len, columns))) > 1:
-            raise ValueError("a sequence's tokens, mask, logprobs and turns differ in length")
-        episode.sequences.append(TokenSequence(*columns, legal))
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def from_record(record: Any) -> Episode:
+    """The episode of a parsed line. Anything else raises a `ValueError` that names the fault."""
+    if not isinstance(record, dict) or record.get("format") != FORMAT:
+        found = repr(record.get("format"))[:40] if isinstance(record, dict) else None
+        raise ValueError(f"its format is {found}, and this turngym reads format {FORMAT}")
+    try:
+        episode: Episode = _adapter(Episode).validate_python(record | {"sequences": []})
+        episode.sequences = list(map(_read_sequence, record["sequences"]))
+        offered = episode.info.get("choices")
+        for turn, stored in zip(episode.turns, record["turns"], strict=True):
+            offered = turn.info.setdefault("choices", offered) if "same_choices" in stored else turn.info.get("choices")
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"it has no {error}" if isinstance(error, KeyError) else str(error)) from None
     return episode
+
+
+def _read_sequence(stored: Any) -> TokenSequence:
+    sequence: TokenSequence = _adapter(TokenSequence).validate_python(stored | {"legal": {}})
+    tokens, mask = sequence.tokens, sequence.mask
+    if "turns" not in stored:  # each run of sampled tokens is then a turn
+        begun = accumulate(now > before for before, now in pairwise([0, *mask]))
+        sequence.turns = [count - 1 if sampled else -1 for count, sampled in zip(begun, mask, strict=True)]
+    if not len(tokens) == len(mask) == len(sequence.logprobs) == len(sequence.turns):
+        raise ValueError("a sequence's tokens, mask, logprobs and turns differ in length")
+    if min(tokens, default=0) < 0 or not {*mask} <= {0, 1} or mask[:1] == [1]:
+        raise ValueError("a sequence needs tokens of 0 or more, and a mask of 0 and 1 that begins with 0")
+    if any(at >= then for at, then in pairwise([-1, *(each.at for each in sequence.decisions), len(tokens)])):
+        raise ValueError("a sequence's decisions must lie in order among its tokens")
+    for entry in stored.get("legal", ()):
+        places, legal = _adapter(tuple[list[int], tuple[int, ...]]).validate_python((entry["at"], entry["tokens"]))
+        if not all(0 <= at < len(tokens) and tokens[at] in legal for at in places):
+            raise ValueError("a sequence has a token that is not among its legal ones")
+        sequence.legal |= dict.fromkeys(places, legal)
+    return sequence
+
+
+def _is_unfinished(line: bytes) -> bool:
+    """Whether this is the start of a line whose writer is still at it, or was killed."""
+    if line.endswith(b"\n") or not _LINE_START.startswith(line[: len(_LINE_START)]):
+        return False
+    try:
+        json.JSONDecoder().raw_decode(line.decode(errors="replace"))
+    except (ValueError, RecursionError):
+        return True
+    return False
 
 
 def read_episodes(path: str | os.PathLike[str]) -> Iterator[Episode]:
@@ -76,20 +128,20 @@ def read_episodes(path: str | os.PathLike[str]) -> Iterator[Episode]:
     for file in files:
         with file.open("rb") as lines:
             for number, line in enumerate(lines, 1):
+                if not line.strip() or _is_unfinished(line):
+                    continue
                 try:
-                    if line.strip():
-                        yield from_record(json.loads(line))
-                except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-                    if line.endswith(b"\n") or not isinstance(error, json.JSONDecodeError):
-                        cause = f"it has no {error}" if isinstance(error, KeyError) else error
-                        raise UsageError(f"{file}, line {number}, is not an episode: {cause}") from error
+                    episode = from_record(json.loads(line.decode("utf-8-sig")))
+                except (ValueError, RecursionError) as error:
+                    raise UsageError(f"{file}, line {number}, is not an episode: {error}") from error
+                yield episode
 
 
 class EpisodeWriter:
     """Appends to a file, after dropping a last line that a killed writer left unfinished."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        path = Path(path)
+        path = Path(path).expanduser()
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = path.open("a+b")
@@ -98,12 +150,10 @@ class EpisodeWriter:
         self._file.seek(max(0, self._file.tell() - 1))
         if self._file.read(1) not in (b"", b"\n"):
             self._file.seek(0)
-            *_, last = self._file
-            try:
-                json.loads(last)
-                self._file.write(b"\n")
-            except ValueError:
+            if _is_unfinished(last := deque(self._file, maxlen=1)[0]):
                 self._file.truncate(self._file.tell() - len(last))
+            else:
+                self._file.write(b"\n")
 
     def write(self, episode: Episode) -> None:
         self._file.write(to_line(episode).encode() + b"\n")

@@ -2,8 +2,9 @@
 
 import asyncio
 import random
+import warnings
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping, Sequence, Sized
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, ExitStack
 from functools import partial
 from itertools import count
@@ -46,6 +47,8 @@ class RolloutOptions(TypedDict, total=False):
 
 
 class InteractionManager:
+    """With `is_validation`, it samples at the evaluation temperature, and uses seeds that training never does."""
+
     def __init__(self, agent: Agent, config: InteractionConfig | None = None, is_validation: bool = False) -> None:
         if not isinstance(agent, Agent):
             raise UsageError(f"a {type(agent).__name__} is not an agent: make one with load_agent(model, tokenizer)")
@@ -58,6 +61,7 @@ class InteractionManager:
         return wait_for(self.arollout(env, **options))
 
     async def arollout(self, env: Any, **options: Unpack[RolloutOptions]) -> list[Episode]:
+        """`rollout`, on the caller's event loop."""
         episodes: list[Episode] = []
 
         async def keep(episode: Episode) -> None:
@@ -89,6 +93,8 @@ class InteractionManager:
         elif {"input_ids", "attention_mask"} <= gen_batch.batch.keys():
             rows = zip(gen_batch.batch["input_ids"], gen_batch.batch["attention_mask"], strict=True)
             inputs = [(None, ids[mask.bool()].tolist()) for ids, mask in rows]
+            if not all(tokens for _, tokens in inputs):
+                raise UsageError("a row of input_ids has no token that attention_mask keeps")
         else:
             raise UsageError("run_agent_loop needs `envs` in no_tensor_batch, or input_ids and attention_mask in batch")
         episodes = [self._episode(player, step, row, 0) for row in range(len(inputs))]
@@ -107,6 +113,9 @@ class InteractionManager:
                 stack.enter_context(pool)
             games = (partial(play, episode, *given) for episode, given in zip(episodes, inputs, strict=True))
             wait_for(self._run(games, len(episodes), step))
+        if lost := [episode for episode in episodes if episode.failed or not episode.sequences]:
+            cause = lost[0].error or f"it ended as {lost[0].end}, with no tokens"
+            warnings.warn(f"{len(lost)} of {len(episodes)} episodes have no row. The first: {cause}", stacklevel=2)
         return self.collate(episodes)
 
     async def _rollout(
@@ -125,12 +134,14 @@ class InteractionManager:
         step: int | None = None,
         first_task: int = 0,
     ) -> None:
-        if group_size < 1 or (isinstance(groups, int) and groups < 1):
+        if group_size < 1 or (not isinstance(groups, Sized) and groups < 1):
             raise UsageError(f"groups and group_size must be at least 1, not {groups} and {group_size}")
-        numbers = range(groups) if isinstance(groups, int) else groups
+        numbers = groups if isinstance(groups, Sized) else range(groups)
         seed = self._random.getrandbits(63) if seed is None else seed
         step = self._next_step() if step is None else step
         rows, judge = None if tasks is None else load_tasks(tasks), load_object(group_reward)
+        if judge is not None and not callable(judge):
+            raise UsageError(f"group_reward must be a function, not {judge!r}")
         pool = env if isinstance(env, EnvPool) else EnvPool(env, env_args, env_isolation, max_envs)
         player, unjudged = self._player(), defaultdict[int, dict[int, Episode]](dict)
 
@@ -150,7 +161,7 @@ class InteractionManager:
             await add_group_reward(judge, [episode for episode in whole if not episode.failed], self.config.env_timeout)
             return whole
 
-        games = (partial(play, group, member) for group in numbers for member in range(group_size))
+        games = (partial(play, int(group), member) for group in numbers for member in range(group_size))
         try:
             await self._run(games, len(numbers) * group_size, step, emit)
         finally:
@@ -189,9 +200,9 @@ class InteractionManager:
         config, temperature = self.config, self.config.temperature
         if self.is_validation and config.eval_temperature is not None:
             temperature = config.eval_temperature
-        return Player(
-            self.agent, config, Sampling(temperature, config.top_p, config.top_k, tuple(config.stop_sequences))
-        )
+        memory = config.weaver_do_sample, config.trigger_do_sample
+        sampling = Sampling(temperature, config.top_p, config.top_k, tuple(config.stop_sequences), *memory)
+        return Player(self.agent, config, sampling)
 
     def _episode(self, player: Player, step: int, group: int, member: int) -> Episode:
         return Episode(

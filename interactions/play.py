@@ -2,13 +2,15 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from ..agents import Agent, ContextFullError, Reply, Request, Sampling, Transcript
-from ..agents.types import assistant_message
-from ..envs import Action, End, EnvError, Instance, Message, Observation, Step, UsageError, plain_json
+from ..agents.types import assistant_message, is_open
+from ..envs import Action, End, EnvError, Instance, Message, Observation, Step, UsageError
 from .config import InteractionConfig
 from .episode import Episode, Turn
+from .files import plain
 
 
 def _as_messages(observation: Observation) -> list[Message]:
@@ -16,13 +18,13 @@ def _as_messages(observation: Observation) -> list[Message]:
 
 
 def _as_text(observation: Observation) -> str:
-    return "".join(message.get("content") or "" for message in _as_messages(observation))
+    return observation if isinstance(observation, str) else "".join(m.get("content") or "" for m in observation)
 
 
 def _state(step: Step) -> str:
-    state = step.info.get("state", step.observation)
-    text = state if isinstance(state, str) else json.dumps(state, default=plain_json, skipkeys=True)
-    return hashlib.blake2b(text.encode(errors="replace"), digest_size=8).hexdigest()
+    state = step.info.get("state")
+    text = _as_text(step.observation) if state is None else json.dumps(plain(state), sort_keys=True)
+    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).hexdigest()
 
 
 class Conversation:
@@ -35,29 +37,29 @@ class Conversation:
         self.restart(first.observation)
 
     def restart(self, observation: Observation) -> None:
-        messages = _as_messages(observation)
-        has_system = bool(messages) and messages[0]["role"] == "system"
-        self.opening = messages if has_system else self.system + messages
+        if not (messages := _as_messages(observation)):
+            raise UsageError("a conversation cannot begin with an empty list of messages")
+        self.opening = ([] if messages[0]["role"] == "system" else self.system) + messages
         self.turns: list[list[Message]] = []
         self.log += messages if self.log else self.opening
 
     def add_reply(self, message: Message) -> None:
-        if self.log[-1]["role"] == "assistant":  # it was open, and has gone on
+        """Add a reply, in place of its own beginning if that was left open."""
+        latest = self.turns[-1] if self.turns else self.opening
+        if latest[-1]["role"] == "assistant" and (self.turns or len(latest) > 1):
             self.log.pop()
-            if self.turns and len(self.turns[-1]) == 1:
-                self.turns.pop()
-            elif self.turns:
-                self.turns[-1].pop()
-            else:
-                self.opening = self.opening[:-1]
+            latest.pop()
+        if latest:
+            self.turns.append([])
+        self.turns[-1].append(message)
         self.log.append(message)
-        self.turns.append([message])
 
     def add_observation(self, observation: Observation) -> None:
         self.log += _as_messages(observation)
         self.turns[-1] += _as_messages(observation)
 
     def visible(self, history: int | None) -> list[Message]:
+        """The opening and the last `history` turns. The latest observation, or open reply, is always among them."""
         turns = self.turns if history is None else self.turns[-max(history, 1) :]
         if history == 0 and turns and len(turns[0]) > 1:  # joined to the task, as templates want roles to alternate
             *before, task = self.opening
@@ -70,8 +72,9 @@ class Player:
 
     def __init__(self, agent: Agent, config: InteractionConfig, sampling: Sampling) -> None:
         self.agent, self.config, self.sampling = agent, config, sampling
+        self._choices: tuple[Sequence[str], frozenset[str]] = (), frozenset()
 
-    async def play(self, episode: Episode, env: Instance, seed: int, opening: list[Message] | None = None) -> None:
+    async def play(self, episode: Episode, env: Instance, seed: int, opening: Observation | None = None) -> None:
         """Fill in `episode`. The environment is reset first, unless the `opening` messages are given."""
         transcript = Transcript(episode.sequences)
         try:
@@ -80,7 +83,7 @@ class Player:
                 first = await env.reset(episode.seed, options, self.config.reset_timeout)
                 episode.task = env.task
             else:
-                first = Step(list(opening), {})
+                first = Step(opening[:], {})
             episode.info = first.info
             episode.end = await self._turns(episode, env, first, transcript, seed)
             episode.reward = sum((turn.reward for turn in episode.turns), 0.0)
@@ -91,6 +94,8 @@ class Player:
 
     async def play_prompt(self, episode: Episode, tokens: list[int], seed: int) -> None:
         """One turn, with no environment, from a prompt that is already tokens."""
+        if not hasattr(self.agent, "chat"):
+            raise UsageError("only an agent with a tokenizer can play from input_ids")
         transcript = Transcript(episode.sequences)
         transcript.begin().feed(tokens)
         episode.reward = 0.0
@@ -113,7 +118,7 @@ class Player:
                 return "context_full"
             conversation.add_reply(reply.message)
             episode.turns.append(turn := Turn.of(reply.action, _state(step)))
-            if step.info.get("choices") and reply.action not in step.info["choices"]:
+            if not self._is_legal(reply.action, step.info.get("choices")):
                 raise EnvError(f"the agent's reply {reply.action[:200]!r} is not one of the choices")
 
             step = await env.step(reply.action, config.env_timeout)
@@ -130,22 +135,27 @@ class Player:
                 return "terminated" if step.terminated else "truncated"
         return "max_turns"
 
+    def _is_legal(self, action: str, choices: Sequence[str] | None) -> bool:
+        if choices and choices != self._choices[0]:  # comparing a long list is cheaper than searching it
+            self._choices = choices, frozenset(choices)
+        return not choices or action in self._choices[1]
+
     async def _ask(
         self, messages: list[Message], turn: int, info: dict[str, Any], tools: Any, transcript: Transcript, seed: int
     ) -> Reply:
         config = self.config
         request = Request(
-            messages,
-            turn,
-            tools,
-            info.get("choices"),
-            info.get("choices_after"),
-            min(config.max_response_length, info.get("max_tokens") or config.max_response_length),
-            config.max_prompt_length,
-            None if turn else config.max_start_length,
-            self.sampling,
-            seed,
-            transcript,
+            messages=messages,
+            turn=turn,
+            tools=tools,
+            choices=info.get("choices"),
+            choices_after=info.get("choices_after"),
+            max_tokens=min(config.max_response_length, int(info.get("max_tokens") or config.max_response_length)),
+            max_context=config.max_prompt_length,
+            max_prompt=None if turn else config.max_start_length,
+            sampling=self.sampling,
+            seed=seed,
+            transcript=transcript,
         )
         reply = await self.agent.reply(request)
         if isinstance(reply, Reply):
@@ -153,7 +163,7 @@ class Player:
         if not isinstance(reply, str):
             raise UsageError(f"an agent's reply must be a str or a Reply, not {type(reply).__name__}")
         action = reply if isinstance(reply, Action) else Action(reply, stop="choice" if request.choices else "eos")
-        before = messages[-1]["content"] if messages and messages[-1]["role"] == "assistant" else ""
+        before = messages[-1]["content"] if is_open(messages) else ""
         return Reply(action, assistant_message(before + reply, action.tool_calls))
 
     def _cut(self, observation: Observation) -> Observation:

@@ -17,8 +17,8 @@ def derive(*parts: object) -> int:
 
 
 def task_seed(seed: int, number: int, validation: bool) -> int:
-    """An environment's seed: even in training and odd in validation, and within the 31 bits that any library takes."""
-    return (derive("task", seed) + number * 0x9E3779B1) % 2**30 * 2 + validation
+    """An environment's seed, within the 31 bits that any library takes. Only validation's set the highest of them."""
+    return (derive("task", seed) + number * 0x9E3779B1) % 2**30 + validation * 2**30
 
 
 @lru_cache(4)

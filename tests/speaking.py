@@ -1,0 +1,86 @@
+"""Agents that say exact tokens, and tokenizers for the chat templates that the trl package ships."""
+
+import re
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+import tiny
+from games import Recital
+
+from turngym.agents.chat import Chat
+from turngym.agents.token_agent import TokenAgent
+from turngym.interactions import InteractionConfig, InteractionManager
+
+_FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
+TEMPLATES = sorted(path.stem for path in _FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
+
+_CONTROL = re.compile(
+    r"<[|｜][^<>\s{}']+>|<\w+\|>|<(?:start|end)_of_\w+>|</?(?:think|user|assistant)>|\[/?(?:INST|THINK|ARGS|TOOL_\w+)\]"
+)
+_ENDS = ["<|return|>", "<|call|>", "<|observation|>", "<|tool_response>", "<|im_end|>", "<|eom_id|>"]
+"""Those that the models' own generation settings list besides the template's end of turn."""
+
+
+class Reciter:
+    """A sampler that says a reply for each turn: tokens, or text in which control tokens count, and then the end."""
+
+    def __init__(self, chat, replies):
+        self.chat, self.replies = chat, replies
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        pass
+
+    async def complete(self, draft):
+        if draft.choices:
+            while not draft.stop:
+                draft.accept(draft.legal[-1], -1.0)
+            return
+        reply = self.replies[min(draft.request.turn, len(self.replies) - 1)]
+        if isinstance(reply, str):
+            reply = [*self.chat.tokenizer.encode(reply, add_special_tokens=False), self.chat.end_of_turn]
+        for token in reply:
+            if not draft.stop:
+                draft.accept(token, -1.0)
+        assert draft.stop
+
+
+def speaker(replies, chat=None, max_context=None):
+    chat = chat or Chat(tiny.tokenizer())
+    return TokenAgent(chat, Reciter(chat, replies), max_context)
+
+
+def recite(agent, *steps, **config):
+    """The episode of `agent` against these observations."""
+    room = {"max_prompt_length": 20000, "max_response_length": 2000}  # a token is a byte
+    manager = InteractionManager(agent, InteractionConfig(**(room | config)))
+    (episode,) = manager.rollout(Recital, env_args={"steps": steps}, seed=0)
+    return episode
+
+
+def turns_of(episode):
+    """For each turn, the tokens of its context and those of its reply."""
+    found = {}
+    for sequence in episode.sequences:
+        for turn in set(sequence.turns) - {-1}:
+            start = sequence.turns.index(turn)
+            found[turn] = sequence.tokens[:start], sequence.tokens[start : start + sequence.turns.count(turn)]
+    return [found[turn] for turn in sorted(found)]
+
+
+def source_of(name):
+    return (_FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
+
+
+@cache
+def chat_of(name, **kwargs):
+    """A byte-level tokenizer with this template, in which every tag that looks like a control token is one."""
+    source = source_of(name)
+    tags = sorted(set(_CONTROL.findall(source + "<|tool_call_start|><|tool_call_end|>" * name.startswith("lfm2"))))
+    tokenizer = tiny.tokenizer(template=source, specials=["<s>", "</s>", *tags])
+    tokenizer.bos_token, tokenizer.eos_token = "<s>", "</s>"
+    ends = tokenizer.convert_tokens_to_ids([end for end in _ENDS if end in tags])
+    return Chat(tokenizer, None, kwargs, ends)
