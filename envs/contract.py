@@ -26,6 +26,10 @@ class Action(str):
     reasoning: str
     stop: Stop
     tool_calls: tuple[ToolCall, ...]
+    said: str | None = None
+    """The text without the tool calls that are written in it."""
+    usage: tuple[int, int] = (0, 0)
+    """How many tokens the model read and wrote."""
 
     def __new__(
         cls, text: str = "", reasoning: str = "", stop: Stop = "eos", tool_calls: Sequence[ToolCall] = ()
