@@ -21,7 +21,7 @@ from pydantic import ValidationError
 from .completions import ChatRequest
 from .contract import Action, End, Message
 from .errors import EnvError
-from .loading import format_error, require
+from .loading import check_arguments, format_error, require
 from .serving import Answer, HttpServer, Post
 
 _BUDGET_SPENT = "the episode has reached its budget"
@@ -170,6 +170,14 @@ class OwnLoop(LoopEnv):
         self._takes_seed = "seed" in inspect.signature(play).parameters.keys() - arguments.keys()
         self._openai = require("openai", "openai")
         self._http: Any = None
+
+    @classmethod
+    def factory(cls, play: Callable[..., Any], arguments: Mapping[str, Any], name: str) -> Callable[[], "OwnLoop"]:
+        """What makes instances, once all has been checked that can be."""
+        seed = {"seed": 0} if "seed" in inspect.signature(play).parameters else {}
+        check_arguments(play, {**seed, **arguments}, f"{name} is called as play(client, task, **env_args)", 2)
+        require("openai", "openai")
+        return functools.partial(cls, play, **arguments)
 
     async def play(self, task: Any, seed: int | None) -> Any:
         openai = self._openai

@@ -101,6 +101,14 @@ def as_html(episode: "Episode") -> str:
     return table(title(episode), _rows(episode))
 
 
+def folded(episodes: Sequence["Episode"], most: int = 16) -> str:
+    """The first few of many episodes, each to be opened with a click."""
+    shown = [
+        f"<details><summary>{html.escape(title(e))}</summary>{table('', _rows(e))}</details>" for e in episodes[:most]
+    ]
+    return "".join(shown) + f"<p>and {len(episodes) - most:,} more</p>" * (len(episodes) > most)
+
+
 def table(caption: str, rows: Iterable[Sequence[str]]) -> str:
     """A table for a notebook. Its classes keep MathJax from reading dollar signs as formulas."""
 
