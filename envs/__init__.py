@@ -1,16 +1,22 @@
 """Environments: the contract, and the ways to find and run them. Nothing here imports torch."""
 
+from .as_text import AsText
 from .contract import Action, End, Message, Observation, Step, Stop, ToolCall
 from .errors import EnvError, UsageError
 from .instance import Instance
 from .loading import load_object, name_of, require
 from .pool import EnvPool, Isolation
+from .rewards import final_answer, load_reward
+from .sandbox import Python
+from .search import Search
 from .task_env import TaskEnv, one_turn
 from .tasks import load_tasks
+from .tools import Tool, ToolEnv
 from .values import plain_json, printable
 
 __all__ = [
     "Action",
+    "AsText",
     "End",
     "EnvError",
     "EnvPool",
@@ -18,12 +24,18 @@ __all__ = [
     "Isolation",
     "Message",
     "Observation",
+    "Python",
+    "Search",
     "Step",
     "Stop",
     "TaskEnv",
+    "Tool",
     "ToolCall",
+    "ToolEnv",
     "UsageError",
+    "final_answer",
     "load_object",
+    "load_reward",
     "load_tasks",
     "name_of",
     "one_turn",

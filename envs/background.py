@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import inspect
 import os
 import queue
@@ -10,6 +11,16 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
+
+
+class Stopped(BaseException):
+    """Raised inside a thread whose call is no longer wanted."""
+
+
+def interrupt(thread: threading.Thread) -> None:
+    """Raise `Stopped` in a thread, as soon as it next runs Python code."""
+    if thread.is_alive():
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(Stopped))
 
 
 def in_thread(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:

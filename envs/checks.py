@@ -13,6 +13,7 @@ from .values import snapshot
 _STEERING_TYPES = {
     "system": (str, "a string"),
     "tools": (list | tuple, "a list of function schemas"),
+    "stop_sequences": (list | tuple, "a list of strings"),
     "choices_after": (str, "a string"),
     "max_tokens": (Integral, "a whole number"),
 }

@@ -43,8 +43,8 @@ _changed = threading.Condition()
 class Habits:
     """What is known about how the instances of one environment use the global generators."""
 
-    def __init__(self) -> None:
-        self.seeds: bool | None = None
+    def __init__(self, seeds: bool | None = None) -> None:
+        self.seeds = seeds
         """None until a seeding is noticed. That may be another's, until `confirmed` by a reset in a turn."""
         self.confirmed = False
         self.quick_steps = True
@@ -65,12 +65,13 @@ class PrivateGenerators:
     def in_use(self) -> bool:
         return self._state is not None
 
-    def reset(self, call: Callable[[], T], seed: int | None) -> T:
+    def reset(self, call: Callable[[], T], seed: int | None, constructs: bool) -> T:
+        """Run a reset, perhaps more than once. One that `constructs` proves nothing: the constructor may seed."""
         habits, self._state = self._habits, None
         if seed is None:
             return call()
         if habits.seeds is None:
-            result = self._watched(call)
+            result, constructs = self._watched(call), False
             if not habits.seeds:
                 return result
         # Not the seed itself, or an environment that seeds with it would seem to have done nothing.
@@ -85,7 +86,7 @@ class PrivateGenerators:
             if self._state is None:
                 habits.patience = max(habits.patience, 2 * patience)
             elif intrusions == _turn.intrusions:
-                if not habits.confirmed:
+                if not habits.confirmed and not constructs:
                     habits.seeds, habits.confirmed = _was_seeded(start, self._state), True
                 return result
         return call()

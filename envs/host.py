@@ -8,10 +8,14 @@ from typing import Any, Protocol
 from .background import Job, settle
 from .checks import Checker
 from .contract import End, Step
-from .errors import UsageError
+from .errors import EnvError, UsageError
 from .generators import Habits, PrivateGenerators
+from .loading import format_error
 from .sources import Source
 from .values import snapshot
+
+CLOSE_TIMEOUT = 10.0
+"""Seconds that anyone waits for an environment's `close`."""
 
 
 class Host(Protocol):
@@ -32,6 +36,27 @@ class Host(Protocol):
         """Make the call in progress end, as far as that is possible. Raises `UsageError` if it harms the others."""
 
 
+class Hosts(Protocol):
+    """One kind of isolation for one source."""
+
+    def make(self) -> Host:
+        """A new host, at once: anything slow belongs in its first `reset`."""
+        ...
+
+    def close(self) -> None:
+        """Release what the hosts shared, once they are closed. `make` may be called again later."""
+
+
+class LocalHosts:
+    """Makes hosts in this process, for new instances or for one that is `borrowed`."""
+
+    def __init__(self, source: Source, borrowed: Any = None) -> None:
+        self.make = functools.partial(LocalHost, source, Habits(), borrowed)
+
+    def close(self) -> None:
+        pass
+
+
 class LocalHost:
     """Holds an environment in this process."""
 
@@ -46,12 +71,15 @@ class LocalHost:
         self.steps_on_loop = False
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Step:
-        if self._env is None:
-            self._env = self._call(self._source.make)
-            check_methods(self._env, self._source.name)
+        def reset() -> Any:
+            if self._env is None:
+                self._env = self._call(self._source.make)
+                check_methods(self._env, self._source.name)
+            # Each instance gets its own copy of the task, which it is free to change.
+            return self._call(self._env.reset, seed=seed, options=snapshot(options))
+
+        result = self._generators.reset(reset, seed, constructs=self._env is None)
         self._steps = 0
-        # Each instance gets its own copy of the task, which it is free to change.
-        result = self._generators.reset(lambda: self._call(self._env.reset, seed=seed, options=snapshot(options)), seed)
         self.steps_on_loop = inspect.iscoroutinefunction(self._env.step) and not self._generators.in_use
         return self._check.reset(result)
 
@@ -102,6 +130,13 @@ class LocalHost:
 
     def _started(self, job: Job) -> None:
         self._job = job
+
+
+def failure(name: str, method: str, error: BaseException) -> Exception:
+    """What an exception in an environment means to its player."""
+    if isinstance(error, EnvError | UsageError):
+        return error
+    return EnvError(f"{name}: {method} failed\n{format_error(error)}")
 
 
 def check_methods(env: Any, name: str) -> None:

@@ -2,29 +2,20 @@
 
 import asyncio
 import contextlib
-import ctypes
 import functools
 import math
 import queue
 import threading
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent import futures
 from typing import Any
 
-from .background import Relay, in_thread
+from .background import Relay, Stopped, in_thread, interrupt
 from .contract import End, Step
 from .errors import EnvError, UsageError
-from .host import Host, LocalHost
-from .loading import format_error
-
-CLOSE_TIMEOUT = 10.0
-"""Seconds that anyone waits for an environment's `close`."""
-
-
-class _Stopped(BaseException):
-    """Raised inside a thread whose call is no longer wanted."""
+from .host import CLOSE_TIMEOUT, Host, LocalHost, failure
 
 
 class Mailbox:
@@ -77,13 +68,13 @@ class Instance:
 
     mailbox: Mailbox
 
-    def __init__(self, name: str, host: Host, tasks: Sequence[Any] | None = None) -> None:
+    def __init__(self, name: str, host: Host, own_task: Callable[[int | None], Any] | None = None) -> None:
         self.name = name
         self.task: Any = None
         """The task of the last reset. A member of a mixture may have its own."""
         self.healthy = True
         self._host = host
-        self._tasks = tasks
+        self._own_task = own_task
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._busy = False
         self._closing = False
@@ -96,8 +87,8 @@ class Instance:
 
     async def reset(self, seed: int | None, options: dict[str, Any] | None, timeout: float | None = None) -> Step:
         """Start an episode, constructing the environment first if this is its first."""
-        if self._tasks is not None:
-            options = {**(options or {}), "task": self._tasks[(seed or 0) % len(self._tasks)]}
+        if self._own_task:
+            options = {**(options or {}), "task": self._own_task(seed)}
         self.task = (options or {}).get("task")
         return await self._call(self._host.reset, (seed, options), timeout)
 
@@ -129,7 +120,7 @@ class Instance:
     def _serve(self) -> None:
         if hasattr(time, "pthread_getcpuclockid"):
             self._clock = time.pthread_getcpuclockid(threading.get_ident())
-        with contextlib.suppress(_Stopped):
+        with contextlib.suppress(Stopped):
             while call := self._calls.get():
                 method, arguments, future = call
                 try:
@@ -142,9 +133,7 @@ class Instance:
 
     def _answer(self, method: str, future: asyncio.Future[Any], result: Any, error: BaseException | None) -> None:
         self._busy = False
-        if error is not None and not isinstance(error, EnvError | UsageError):
-            error = EnvError(f"{self.name}: {method} failed\n{format_error(error)}")
-        self.mailbox.post(future, error or result)
+        self.mailbox.post(future, result if error is None else failure(self.name, method, error))
 
     def close(self) -> None:
         """Begin to close the environment, stopping any call in progress. Returns at once."""
@@ -184,8 +173,7 @@ class Instance:
             used = self._cpu_time()
             time.sleep(0.02)
             if self._busy:
-                ident = ctypes.c_ulong(self._thread.ident or 0)
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(_Stopped))
+                interrupt(self._thread)
                 time.sleep(0.12)
             if not self._busy or self._cpu_time() - used < 0.002:
                 return
@@ -205,6 +193,6 @@ class Instance:
             try:
                 self._host.close()
             except BaseException as error:
-                warnings.warn(f"{self.name}: close failed\n{format_error(error)}", stacklevel=1)
+                warnings.warn(str(failure(self.name, "close", error)), stacklevel=1)
             finally:
                 self._closed.set()

@@ -7,6 +7,7 @@ import importlib
 import importlib.machinery
 import importlib.util
 import inspect
+import logging
 import os
 import sys
 import threading
@@ -23,10 +24,14 @@ _importing = threading.RLock()
 
 def require(module: str, extra: str) -> Any:
     """Import an optional dependency, or say how to install it."""
+    # Some packages call `logging.basicConfig` when imported, which does nothing while the root has a handler.
+    logging.root.addHandler(guard := logging.NullHandler())
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise UsageError(f"{error.name} is not installed: pip install 'turngym[{extra}]'") from error
+    finally:
+        logging.root.removeHandler(guard)
 
 
 def load_object(spec: Any) -> Any:

@@ -12,22 +12,18 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from .errors import UsageError
-from .generators import Habits
-from .host import Host, LocalHost, check_methods
-from .instance import CLOSE_TIMEOUT, Instance, Mailbox
+from .host import CLOSE_TIMEOUT, Hosts, LocalHosts, check_methods
+from .instance import Instance, Mailbox
 from .loading import name_of, suggestion
+from .process_host import ProcessHosts
 from .sources import Source, resolve
-from .tasks import load_tasks
+from .task_env import one_turn
+from .tasks import hold_out, load_tasks
 
 Isolation = Literal["thread", "process", "ray"]
 
 
-def _in_threads(source: Source) -> Callable[[], Host]:
-    return functools.partial(LocalHost, source, Habits())
-
-
-_ISOLATIONS: dict[str, Callable[[Source], Callable[[], Host]]] = {"thread": _in_threads}
-"""For each `env_isolation`, how a source becomes a maker of hosts."""
+_ISOLATIONS: dict[str, Callable[[Source], Hosts]] = {"thread": LocalHosts, "process": ProcessHosts}
 
 
 @dataclass
@@ -35,16 +31,17 @@ class _Member:
     """One environment of a mixture."""
 
     name: str
-    make_host: Callable[[], Host]
+    hosts: Hosts
     weight: float = 1.0
-    tasks: Sequence[Any] | None = None
+    own_task: Callable[[int | None], Any] | None = None
     idle: list[Instance] = field(default_factory=list)
 
 
 class EnvPool:
     """Lends instances of `env`, at most `max_envs` at a time. It serves one event loop at a time, and outlives it.
 
-    `env` may be a mixture: a list of dicts with `env` and, optionally, `weight`, `env_args`, `tasks` and `name`.
+    `env` may be a mixture: a list of dicts with `env` (or `reward`) and, optionally, `env_args`, `weight`, `name`,
+    `tasks` and `eval_tasks`.
     """
 
     def __init__(
@@ -77,7 +74,7 @@ class EnvPool:
         source = Source(name_of(env), lambda: env)
         check_methods(env, source.name)
         pool = cls.__new__(cls)
-        pool._open([_Member(source.name, functools.partial(LocalHost, source, Habits(), env))], max_envs=1)
+        pool._open([_Member(source.name, LocalHosts(source, env))], max_envs=1)
         return pool
 
     def _open(self, members: list[_Member], max_envs: int | None) -> None:
@@ -87,7 +84,7 @@ class EnvPool:
         self._live: set[Instance] = set()
         self._mailbox: Mailbox | None = None
         self._slots = asyncio.Semaphore()
-        weakref.finalize(self, _close_all, self._live)
+        weakref.finalize(self, _close_all, self._live, members)
 
     @contextlib.asynccontextmanager
     async def lease(self, seed: int | None = None) -> AsyncIterator[Instance]:
@@ -119,15 +116,13 @@ class EnvPool:
         if replaced:
             await replaced.aclose()
             self._live.discard(replaced)
-        instance = Instance(member.name, member.make_host(), member.tasks)
+        instance = Instance(member.name, member.hosts.make(), member.own_task)
         self._live.add(instance)
         return instance
 
     def close(self) -> None:
         """Close every instance, side by side. A later lease starts a new one."""
-        for member in self._members:
-            member.idle.clear()
-        _close_all(self._live)
+        _close_all(self._live, self._members)
 
     def __enter__(self) -> Self:
         return self
@@ -136,7 +131,7 @@ class EnvPool:
         self.close()
 
 
-def _close_all(live: set[Instance]) -> None:
+def _close_all(live: set[Instance], members: list[_Member]) -> None:
     instances = list(live)
     live.clear()
     for instance in instances:
@@ -144,18 +139,30 @@ def _close_all(live: set[Instance]) -> None:
     deadline = time.monotonic() + CLOSE_TIMEOUT
     for instance in instances:
         instance.wait_closed(deadline - time.monotonic())
+    for member in members:
+        member.idle.clear()
+        member.hosts.close()
 
 
 def _member(entry: Any, isolation: Isolation) -> _Member:
     entry = entry if isinstance(entry, Mapping) else {"env": entry}
-    keys = ("env", "weight", "env_args", "tasks", "name")
+    keys = ("env", "env_args", "weight", "name", "tasks", "eval_tasks", "reward")
     for key in entry.keys() - keys:
         raise UsageError(f"unknown key {key!r} in a mixture{suggestion(key, keys)}")
-    if entry.get("env") is None:
-        raise UsageError("no environment is given: set env")
-    weight = entry.get("weight", 1.0)
+    env, reward, weight = entry.get("env"), entry.get("reward"), entry.get("weight", 1.0)
+    if (env is None) == (reward is None):
+        raise UsageError("set env, or else tasks and reward")
     if not isinstance(weight, int | float) or not 0 <= weight < math.inf:
         raise UsageError(f"a weight in a mixture must be a number of 0 or more, not {weight!r}")
-    source = resolve(entry["env"], entry.get("env_args"))
-    tasks = None if entry.get("tasks") is None else load_tasks(entry["tasks"])
-    return _Member(entry.get("name") or source.name, _ISOLATIONS[isolation](source), weight, tasks)
+    source = resolve(one_turn(reward) if env is None else env, entry.get("env_args"))
+    member = _Member(entry.get("name") or source.name, _ISOLATIONS[isolation](source), weight)
+    if entry.get("tasks") is not None:
+        tasks, held = load_tasks(entry["tasks"]), entry.get("eval_tasks")
+        rows = hold_out(tasks, 0.05) if held is None else (tasks, load_tasks(held))
+        member.own_task = functools.partial(_own_task, *rows)
+    return member
+
+
+def _own_task(training: Sequence[Any], held: Sequence[Any], seed: int | None) -> Any:
+    """A member's row for a group. Evaluation's seeds are the odd ones."""
+    return random.Random(seed).choice(held if seed and seed % 2 and len(held) else training)

@@ -2,14 +2,17 @@
 
 import functools
 import inspect
+import logging
 import re
 import unicodedata
 from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any
 
+from .bounded import bounded
 from .errors import UsageError
-from .loading import check_arguments, load_object, name_of, suggestion
+from .judge import judge
+from .loading import check_arguments, load_object, name_of, require, suggestion
 
 Reward = Callable[[str, Any], Any]
 
@@ -80,7 +83,25 @@ def _value(text: str) -> Fraction:
     return Fraction(text.replace(",", "").replace("$", ""))
 
 
-_BUILT_IN: dict[str, Reward] = {"exact": exact, "number": number}
+def math(reply: str, task: Any, *, key: str = "answer") -> float:
+    """1 if math-verify finds the reply's answer equal to the task's."""
+    return bounded(_verify, reply, references(task, key))
+
+
+def _verify(reply: str, answers: list[str]) -> float:
+    verifier = require("math_verify", "math")
+    logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns that its own timeouts are off.
+    answer = final_answer(reply)
+    given = verifier.parse(reply if answer == reply.strip() else _boxed(answer), parsing_timeout=None)
+    wanted = [verifier.parse(_boxed(answer), parsing_timeout=None) for answer in answers]
+    return float(any(verifier.verify(gold, given, timeout_seconds=None) for gold in wanted))
+
+
+def _boxed(answer: str) -> str:
+    return "\\boxed{" + answer.strip("$") + "}"
+
+
+_BUILT_IN: dict[str, Callable[..., float]] = {"exact": exact, "number": number, "math": math, "judge": judge}
 
 
 def load_reward(reward: Any) -> Reward:
@@ -92,6 +113,8 @@ def load_reward(reward: Any) -> Reward:
             f"reward must be {', '.join(_BUILT_IN)} or file.py:function, not {name!r}{suggestion(str(name), _BUILT_IN)}"
         )
     function = _BUILT_IN[name] if isinstance(name, str) and name in _BUILT_IN else load_object(name)
+    if function is math:
+        require("math_verify", "math")
     if not callable(function) or inspect.isclass(function):
         raise UsageError(f"the reward {name_of(name)} must be a function of (reply, task)")
     check_arguments(function, options, f"the reward {name_of(name)} is called with (reply, task)", positional=2)

@@ -1,16 +1,25 @@
 """What an `env` setting means: a recipe for making instances."""
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, load_env_creator, parse_env_id
+from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
+from .as_text import AsText
 from .errors import UsageError
-from .loading import check_arguments, load_module, load_object, name_of, suggestion
+from .loading import check_arguments, load_module, load_object, name_of, require, suggestion
+from .openenv import OpenEnv
+from .own_loop import OwnLoop, is_own_loop
+from .remote import RemoteEnv
+from .suites import Gem, ReasoningGym, TextArena
+from .tools import ToolEnv
 from .values import snapshot
+
+_SUITES = {"gem": Gem, "textarena": TextArena, "reasoning-gym": ReasoningGym, "openenv": OpenEnv}
 
 
 @dataclass(frozen=True)
@@ -24,8 +33,15 @@ class Source:
 
 
 def resolve(env: Any, env_args: Mapping[str, Any] | None = None) -> Source:
-    """Find an environment and check its arguments, without making an instance."""
+    """Find an environment and check its arguments, before anything slow starts."""
     name, arguments = name_of(env), dict(env_args or {})
+    if isinstance(env, str) and (adapter := _adapter(env)):
+        check_arguments(adapter, arguments, f"env_args of {name}")
+        make = functools.partial(adapter, **arguments)
+        with make() as trial:
+            if isinstance(trial, RemoteEnv):
+                trial.probe()
+        return Source(name, make)
     if isinstance(env, str) and (spec := _find_spec(env)):
         return _from_spec(name, spec, arguments)
     factory = load_object(env)
@@ -34,8 +50,20 @@ def resolve(env: Any, env_args: Mapping[str, Any] | None = None) -> Source:
             f"env must be a class, or a function that makes a new environment, as each episode needs its own; "
             f"{name} is an instance of {type(factory).__name__}"
         )
+    if is_own_loop(factory, arguments):
+        return Source(name, OwnLoop.factory(factory, arguments, name))
     check_arguments(factory, arguments, f"env_args of {name}")
+    if factory is ToolEnv:  # A missing sandbox, corpus or server should not wait for the model to load.
+        ToolEnv(**arguments).close()
     return Source(name, functools.partial(factory, **arguments))
+
+
+def _adapter(env: str) -> functools.partial[Any] | None:
+    """The adapter for an address or `SUITE:ID`. Making one is quick, and checks its id."""
+    scheme, _, rest = env.partition(":")
+    if scheme in ("http", "https"):
+        return functools.partial(RemoteEnv, env)
+    return functools.partial(_SUITES[scheme], rest) if scheme in _SUITES else None
 
 
 def _find_spec(env: str) -> EnvSpec | None:
@@ -43,6 +71,8 @@ def _find_spec(env: str) -> EnvSpec | None:
     where, _, env_id = env.rpartition(":")
     if env.endswith(".py"):
         raise UsageError(f"{env} is a file; name the class in it too, as in {env}:MyEnv")
+    if env.startswith(("MiniGrid-", "BabyAI-")):
+        require("minigrid", "minigrid")
     if where and hasattr(load_module(where), env_id.split(".")[0]):
         return None
     try:
@@ -63,13 +93,16 @@ def _from_spec(name: str, spec: EnvSpec, arguments: dict[str, Any]) -> Source:
     # Not `gymnasium.make`: its wrappers insist on spaces, unpack coroutines and hide `finish`.
     max_steps = arguments.pop("max_episode_steps", spec.max_episode_steps)
     factory = load_object(spec.entry_point)
+    is_classic = getattr(factory, "__module__", "").startswith(("gymnasium.envs", "minigrid"))
+    own = inspect.signature(AsText).parameters
+    as_text = {key: arguments.pop(key) for key in arguments.keys() & own} if is_classic else None
     arguments = {**spec.kwargs, **arguments}
     check_arguments(factory, arguments, f"env_args of {name}")
-    return Source(name, functools.partial(_construct_registered, factory, arguments, spec), max_steps)
+    return Source(name, functools.partial(_construct_registered, factory, arguments, spec, as_text), max_steps)
 
 
-def _construct_registered(factory: Callable[..., Any], arguments: dict[str, Any], spec: EnvSpec) -> Any:
-    env = factory(**snapshot(arguments))
+def _construct_registered(factory: Callable[..., Any], arguments: dict[str, Any], spec: EnvSpec, as_text: Any) -> Any:
+    env: Any = factory(**snapshot(arguments))
     for wrapper in spec.additional_wrappers:
-        env = load_env_creator(wrapper.entry_point)(env=env, **(wrapper.kwargs or {}))
-    return env
+        env = load_object(wrapper.entry_point)(env=env, **(wrapper.kwargs or {}))
+    return env if as_text is None else AsText(env, **as_text)

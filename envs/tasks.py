@@ -6,6 +6,9 @@ import io
 import itertools
 import json
 import os
+import random
+import re
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -14,8 +17,9 @@ from typing import Any
 from .errors import UsageError
 from .loading import require
 
-_HEAD = 50
-"""The lines of a table that are read to find its delimiter and header."""
+_MOST_HELD_OUT = 256
+_HEAD = 10
+"""The lines of a table that are searched for its header."""
 
 
 class Rows(Sequence[Any]):
@@ -40,6 +44,14 @@ def load_tasks(source: Any) -> Sequence[Any]:
     if not len(rows):
         raise UsageError(f"{source if isinstance(source, str | os.PathLike) else 'tasks'} has no rows")
     return rows
+
+
+def hold_out(tasks: Sequence[Any], fraction: float) -> tuple[Sequence[Any], Sequence[Any]]:
+    """The rows to train on and those to evaluate on. The cut is the same for every seed, so that runs compare."""
+    held = sorted(random.Random(0).sample(range(len(tasks)), min(_MOST_HELD_OUT, int(len(tasks) * fraction))))
+    kept_before = [index - count for count, index in enumerate(held)]
+    kept = Rows(len(tasks) - len(held), lambda at: tasks[at + bisect_right(kept_before, at)])
+    return kept, Rows(len(held), lambda at: tasks[held[at]])
 
 
 def _adopt(source: Any) -> Sequence[Any]:
@@ -131,51 +143,52 @@ def _table(path: Path) -> Sequence[Any]:
     """A table's rows as dicts of strings, so that `007` stays `007`. Titles above the header are skipped."""
     text = read_text(path)
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    delimiter, width = _layout(text, "\t" if path.suffix.lower() == ".tsv" else ",;\t|")
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
-    names: list[str] = []
+    file = io.StringIO(text, newline="")
+    titles, delimiter = _find_header(list(itertools.islice(file, _HEAD)), "\t," if path.suffix == ".tsv" else ",;\t|")
+    file.seek(0)
+    reader = csv.reader(itertools.islice(file, titles, None), delimiter=delimiter, strict=True)
     rows: list[tuple[str, ...]] = []
-    line = 1
+    line = titles + 1
     try:
+        names = _names(next(reader, []), f"{path}, line {line}")
+        line = titles + reader.line_num + 1
         for cells in reader:
-            if names and len(cells) == len(names) and cells[0].strip():
-                rows.append(tuple(cells))
-            elif filled := _filled(cells):
-                if not names:
-                    if filled >= min(width, 2) and len(cells) >= width:
-                        names = _names(cells, f"{path}, line {line}")
-                elif len(cells) < len(names) or _filled(cells[len(names) :]):
+            if any(map(str.strip, cells)):
+                if len(cells) != len(names) and (len(cells) < len(names) or any(map(str.strip, cells[len(names) :]))):
                     raise UsageError(
                         f"{path}, line {line}: {len(cells)} cells under a header of {len(names)} ({', '.join(names)}); "
-                        f"a cell that holds {delimiter!r} must be in double quotes"
+                        f"each row needs them all, and a cell that holds {delimiter!r} must be in double quotes"
                     )
-                else:
-                    rows.append(tuple(cells))
-            line = reader.line_num + 1
+                rows.append(tuple(cells))
+            line = titles + reader.line_num + 1
     except csv.Error as error:
         raise UsageError(f"{path}, line {line}: {error}; check the double quotes") from None
     return Rows(len(rows), lambda at: dict(zip(names, rows[at], strict=False)))
 
 
-def _layout(text: str, delimiters: str) -> tuple[str, int]:
-    """The delimiter that splits the first rows most evenly, and the usual number of cells."""
-    best = (0.0, delimiters[0], 1)
-    for delimiter in delimiters:
-        head = itertools.islice(csv.reader(io.StringIO(text[:1_000_000], newline=""), delimiter=delimiter), _HEAD)
-        widths = [len("".join("x" if cell.strip() else " " for cell in row).rstrip()) for row in head if _filled(row)]
-        for width, count in Counter(widths).items():
-            if width > 1 and count / len(widths) > best[0]:
-                best = (count / len(widths), delimiter, width)
-    return best[1:]
+def _find_header(lines: list[str], delimiters: str) -> tuple[int, str]:
+    """The number of lines above the first that reads as column names, and its delimiter.
 
-
-def _filled(cells: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
+    The rows below are no evidence: prompts are full of commas and semicolons.
+    """
+    splits = []
+    for number, line in enumerate(lines):
+        tried = {
+            each: [cell for cell in next(csv.reader([line], delimiter=each), []) if cell.strip()] for each in delimiters
+        }
+        delimiter = max(delimiters, key=lambda each: (len(tried[each]), line.count(each)))
+        if cells := tried[delimiter]:
+            splits.append((number, delimiter))
+            is_prose = all(cell[0] == " " for cell in cells[1:]) and any(" " in cell.strip() for cell in cells)
+            are_names = all(re.fullmatch(r"[^\W\d][^?\n]{0,63}|#", cell.strip()) for cell in cells)
+            if are_names and not is_prose and (len(cells) > 1 or re.fullmatch(r"[a-z_]+", cells[0].strip())):
+                return splits[-1]
+    return splits[0] if splits else (0, delimiters[0])
 
 
 def _names(cells: list[str], where: str) -> list[str]:
     names = [cell.strip() for cell in cells]
-    while not names[-1]:
+    while names and not names[-1]:
         names.pop()
     for name, count in Counter(names).items():
         if count > 1:
