@@ -55,6 +55,7 @@ class ModelAgent(TokenAgent):
     def path(self) -> str:
         """A line that says how the model is run."""
         how = "fast path" if self.fast else f"plain path, because {self.traits.why_plain}"
+        how += " with Triton kernels" if self.kernels else ""
         return f"{str(self.dtype).removeprefix('torch.')} on {self.device}, {how}"
 
     def network(self, model: Any = None, frozen: bool = False) -> Network:

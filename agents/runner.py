@@ -32,7 +32,7 @@ class Runner:
             keys, values = self.pool.get(layer) or (k[:0], v[:0])
             if len(keys) < needed:
                 size = min(self.capacity, max(2 * needed, 4096))
-                keys, values = self.pool[layer] = _grown(keys, size), _grown(values, size)
+                keys, values = self.pool[layer] = grown(keys, size), grown(values, size)
             keys.index_copy_(0, written, k)
             values.index_copy_(0, written, v)
             return attention(layer, q, keys, values, scale, window, softcap)
@@ -40,7 +40,7 @@ class Runner:
         return run_flat(self.network, tokens, runs, attend)[rows]
 
 
-def _grown(pool: Tensor, size: int) -> Tensor:
+def grown(pool: Tensor, size: int) -> Tensor:
     larger = pool.new_empty(size, *pool.shape[1:])
     larger[: len(pool)] = pool
     return larger

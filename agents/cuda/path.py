@@ -60,9 +60,11 @@ class Kernels:
         tree = Tree.pack([trunk + [1] * 9, [*trunk, 2], [3] * 5])
         shapes = (heads.queries, heads.size), (heads.keys, heads.size), (heads.keys, heads.value_size)
         portable, ours = TiledAttention(tree.runs, network), self.tree_attention(tree.runs)
-        rest = heads.scale, heads.window, heads.softcap
+        rest = heads.size**-0.5, heads.window, heads.softcap
         shapes = [(len(tree.tokens), *shape) for shape in shapes]
-        self._compare("attention", lambda *qkv: ours(0, *qkv, *rest), lambda *qkv: portable(0, *qkv, *rest), shapes)
+        self._compare(
+            "attention", lambda q, k, v: ours(0, q, k, v, *rest), lambda q, k, v: portable(0, q, k, v, *rest), shapes
+        )
 
     def _prove_head(self, network: Network) -> None:
         rule, targets = network.traits.rule, torch.tensor([0, network.vocabulary - 1], device=self.device)
@@ -111,7 +113,7 @@ def _survey(network: Network) -> tuple[dict[int, Heads], bool]:
     """What each layer asks of attention, and whether the host waits for the device in a pass, which no graph can."""
     layers: dict[int, Heads] = {}
 
-    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, *rest: Any) -> Tensor:
         if not q.dtype == k.dtype == v.dtype == network.dtype:
             raise UnsupportedError("its attention has a precision of its own")
         layers[layer] = Heads(q.shape[1], k.shape[1], q.shape[2], v.shape[2], *rest)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..attention import Run
 from ..network import Network
-from ..runner import Runner
+from ..runner import Runner, grown
 from .attention import Layout, Pool, tile_length
 
 BUCKETS = (16, 32, 64, 128, 192, 256, 320, 384, 512, 768, 1024, 1536, 2048, 3072, 4096)
@@ -35,7 +35,6 @@ class Heads(NamedTuple):
     keys: int
     size: int
     value_size: int
-    scale: float
     window: int | None
     softcap: float | None
 
@@ -76,20 +75,27 @@ class KernelRunner(Runner):
         capacity: int,
         layers: Mapping[int, Heads],
         recorder: Callable[[torch.device], Recorder] | None,
-        buffer_size: int = 1 << 22,
+        first_size: int = 1 << 18,
     ) -> None:
+        """The pool starts with `first_size` slots, and the buffer with a few times as many numbers. Both can grow."""
         super().__init__(network, capacity)
-        self.tile = tile_length(network.model.config)
-        empty = partial(torch.empty, dtype=network.dtype, device=network.device)
-        self.pool = {  # padding writes to the one spare slot
-            layer: (empty(capacity + 1, heads.keys, heads.size), empty(capacity + 1, heads.keys, heads.value_size))
+        self.tile, self._recorder = tile_length(network.model.config), recorder
+        empty = partial(torch.empty, 0, dtype=network.dtype, device=network.device)
+        self.pool = {
+            layer: (empty(heads.keys, heads.size), empty(heads.keys, heads.value_size))
             for layer, heads in layers.items()
         }
-        self._recorder = recorder
-        self._new_buffer(buffer_size)
+        self._buffer = torch.empty(8 * first_size, dtype=torch.int32, device=network.device)
+        self._grow_pool(first_size)
 
-    def _new_buffer(self, size: int) -> None:
-        self._buffer = torch.empty(size, dtype=torch.int32, device=self.network.device)
+    def _grow_pool(self, slots: int) -> None:
+        self._spare = min(slots, self.capacity)
+        """The slot that padding writes to, just past those that hold keys."""
+        for layer, (keys, values) in self.pool.items():
+            self.pool[layer] = grown(keys, self._spare + 1), grown(values, self._spare + 1)
+        self._forget_graphs()
+
+    def _forget_graphs(self) -> None:
         self._graphs: dict[int, Pass | None] = {}
         """For each bucket that has run, its graph once it has one."""
         self._record = self._recorder and self._recorder(self.network.device)
@@ -99,7 +105,8 @@ class KernelRunner(Runner):
         size = BUCKETS[bisect_left(BUCKETS, len(tokens))]
         staged = self._stage(size, tokens, runs, rows)
         if len(staged) > len(self._buffer):
-            self._new_buffer(2 * len(staged))
+            self._buffer = self._buffer.new_empty(2 * len(staged))
+            self._forget_graphs()
         self._buffer[: len(staged)].copy_(staged, non_blocking=True)
         # A bucket's first pass compiles and loads whatever it needs, which a capture may not; its second is captured.
         compute = partial(self._compute, size)
@@ -119,9 +126,12 @@ class KernelRunner(Runner):
         flat = staged.numpy()
         table = np.concatenate([run.slots for run in runs], out=flat[7 * size : table_end])
         flat[: 7 * size], flat[table_end:] = 0, rows
+        written = table[layout.entries]
+        if written.max() >= self._spare:
+            self._grow_pool(2 * int(written.max()))
         columns = flat[: 3 * size].reshape(3, size)
-        columns[2] = self.capacity
-        columns[:, : len(tokens)] = tokens, layout.positions, table[layout.entries]
+        columns[2] = self._spare
+        columns[:, : len(tokens)] = tokens, layout.positions, written
         flat[3 * size : 3 * size + layout.tiles.size] = layout.tiles.reshape(-1)
         return staged
 
