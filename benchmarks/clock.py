@@ -8,7 +8,7 @@ import torch
 from .workloads import Script
 
 Steps = list[list[Script]]
-"""What a system is asked to play: a warm-up step, then the timed ones."""
+"""What a system is asked to play: a warm-up step or two, then the timed ones."""
 Seconds = dict[str, list[float]]
 """What it answers: for `rollout` or `update` or both, the seconds of each step."""
 

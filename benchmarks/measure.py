@@ -9,6 +9,7 @@ import resource
 import sys
 import time
 from statistics import mean
+from typing import Any
 
 from .workloads import WORKLOADS, scripts
 
@@ -30,17 +31,17 @@ def measure(system: str, name: str, dtype: str, repeats: int, settings: dict) ->
     start, workload = time.perf_counter(), WORKLOADS[name]
     module, function = SYSTEMS[system].split(".")
     run = getattr(importlib.import_module(f"{__package__}.{module}"), function)
-    halves = run(workload, [scripts(workload, seed) for seed in range(repeats + 1)], dtype, **settings)
-    result = {half: mean(seconds[1:]) for half, seconds in halves.items()}
+    gpu = sys.modules["torch"].cuda  # torch is the system's to import, after it has set up OpenMP
+    warm_ups = [0, 1000] if gpu.is_available() else [0]  # on a GPU, turngym compiles in its second step
+    halves = run(workload, [scripts(workload, seed) for seed in (*warm_ups, *range(1, repeats + 1))], dtype, **settings)
+    result = {half: mean(seconds[-repeats:]) for half, seconds in halves.items()}
     startup = time.perf_counter() - start - repeats * sum(result.values())
-    return result | {"startup": startup, "peak_gib": _peak_bytes() / 2**30, "steps": halves, "settings": settings}
+    return result | {"startup": startup, "peak_gib": _peak_bytes(gpu) / 2**30, "steps": halves, "settings": settings}
 
 
-def _peak_bytes() -> int:
-    import torch
-
-    if torch.cuda.is_available():
-        return torch.cuda.max_memory_allocated()
+def _peak_bytes(gpu: Any) -> int:
+    if gpu.is_available():
+        return gpu.max_memory_allocated()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
