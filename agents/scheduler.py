@@ -5,6 +5,8 @@ The oldest draft is always served, so a pool that holds one context is enough to
 
 from weakref import WeakKeyDictionary
 
+from torch import Tensor
+
 from ..envs import UsageError
 from .attention import Run
 from .cache import Path, PrefixCache
@@ -23,38 +25,42 @@ class Scheduler:
 
     def step(self, drafts: list[Draft]) -> None:
         """Advance as many of `drafts`, oldest first, as one pass has room for."""
-        paths = [self._path(draft) for draft in drafts]
+        hidden, ready = self.read([draft.tokens for draft in drafts], [self._path(draft) for draft in drafts])
+        draw(self.runner.network, hidden, [drafts[index] for index in ready], self.guide)
+
+    def read(self, contexts: list[list[int]], paths: list[Path]) -> tuple[Tensor, list[int]]:
+        """Run one pass. Gives the last hidden states [N, H] of the contexts that are now read whole, and which."""
         tokens: list[int] = []
         runs: list[Run] = []
         row_of: dict[int, int] = {}  # the slot at the end of each run -> its row in the batch
-        ready: list[Draft] = []
+        ready: list[int] = []
         rows: list[int] = []
-        for index, (draft, path) in enumerate(zip(drafts, paths, strict=True)):
+        for index, (context, path) in enumerate(zip(contexts, paths, strict=True)):
             room = self.runner.max_tokens - len(tokens)
             if not room:
                 break
-            self.cache.match(path, draft.tokens)
-            missing = len(draft.tokens) - path.length
+            self.cache.match(path, context)
+            missing = len(context) - path.length
             if not (self.cache.has(missing) or self.cache.reserve(missing, paths[: index + 1], paths[index + 1 :])):
                 if index:
                     break
                 raise UsageError(
-                    f"a context of {len(draft.tokens)} tokens does not fit the sampler's pool of "
+                    f"a context of {len(context)} tokens does not fit the sampler's pool of "
                     f"{self.cache.capacity}: lower max_prompt_length, or raise memory_fraction"
                 )
             if missing:
-                fed = draft.tokens[path.length : path.length + room]
+                fed = context[path.length : path.length + room]
                 self.cache.extend(path, fed)
             else:  # only keys are cached, so the last token is run again unless this pass already has it
-                fed = [] if path.last in row_of else draft.tokens[-1:]
+                fed = [] if path.last in row_of else context[-1:]
             if fed:
                 tokens += fed
                 runs.append(Run(path.slots, len(fed)))
                 row_of[path.last] = len(tokens) - 1
-            if path.length == len(draft.tokens):
-                ready.append(draft)
+            if path.length == len(context):
+                ready.append(index)
                 rows.append(row_of[path.last])
-        draw(self.runner.network, self.runner.forward(tokens, runs, rows), ready, self.guide)
+        return self.runner.forward(tokens, runs, rows), ready
 
     def _path(self, draft: Draft) -> Path:
         held = self._paths.get(draft.request.transcript)

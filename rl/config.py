@@ -20,10 +20,12 @@ from pydantic import (
 )
 from pydantic.fields import FieldInfo
 
+from ..agents.memory.config import MemoryConfig, memory_settings
 from ..envs import Isolation, UsageError
 from ..envs.loading import load_module, suggestion
 from ..interactions.config import InteractionConfig, Settings
 from .algorithms import Algorithm
+from .memory_checks import check_playing, check_training
 from .registry import ADVANTAGES, ALGORITHMS, LOSSES, SAMPLE_STRATEGIES
 
 Estimator = Literal["none", "k1", "k2", "k3", "abs"]
@@ -177,7 +179,7 @@ class OptimizerConfig(Settings):
     """AdamW."""
 
     lr: float | None = Field(default=None, ge=0)
-    """Learning rate: 1e-6 if unset, or 1e-5 with LoRA."""
+    """Learning rate: 1e-6 if unset, or 1e-5 with LoRA or memory."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the rate falls towards min_lr over the run's steps."""
     warmup_steps: int = Field(default=0, ge=0)
@@ -275,12 +277,15 @@ class RolloutConfig(Settings):
     """Python files or modules to import first, which register algorithms and other parts."""
     interaction: InteractionConfig = Field(default_factory=InteractionConfig)
     eval: EvalConfig = Field(default_factory=EvalConfig)
+    memory: MemoryConfig | None = None
 
     def __init__(self, **values: Any) -> None:
         _refuse_unknown_keys(type(self), values)
         plugins = values.get("plugins", [])
         for plugin in plugins if isinstance(plugins, list) else []:
             load_module(str(plugin))
+        if (memory := memory_settings(values.get("model"), values.get("memory"))) is not None:
+            values["memory"] = memory
         try:
             super().__init__(**values)
         except ValidationError as error:
@@ -292,6 +297,7 @@ class RolloutConfig(Settings):
             raise ValueError("`reward` scores tasks that have no env, so it would be ignored; set one of the two")
         if self.interaction.output_dir is not None:
             raise ValueError("set output_dir at the top level, not under [interaction]")
+        check_playing(self)
         return self
 
 
@@ -310,6 +316,8 @@ class TrainConfig(RolloutConfig):
     """How many of the newest checkpoints are kept, besides the best."""
     token_budget: int | None = Field(default=None, ge=1)
     """Tokens in a micro-batch; chosen for the device if unset. It changes memory and speed, not the update."""
+    trackers: list[Literal["tensorboard", "wandb"]] = Field(default=[])
+    """Where else the metrics go: tensorboard, wandb or both."""
     trainer: str = "trainer"
     """A class that a plugin gave to register_trainer."""
     algorithm: AlgorithmConfig = Field(default_factory=AlgorithmConfig)
@@ -322,8 +330,9 @@ class TrainConfig(RolloutConfig):
         for key in {"groups", "group_size"} - self.model_fields_set:
             setattr(self, key, getattr(record, key))
         if self.optimizer.lr is None:
-            self.optimizer = self.optimizer.model_copy(update={"lr": 1e-5 if self.lora else 1e-6})
+            self.optimizer = self.optimizer.model_copy(update={"lr": 1e-5 if self.lora or self.memory else 1e-6})
         record.check_config(self)
+        check_training(self)
         return self
 
 

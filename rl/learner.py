@@ -21,7 +21,7 @@ from .losses import needed, objective
 from .optimizer import Optimizer
 from .run_folder import OPTIMIZER
 from .scoring import Scorer
-from .weights import load_weights, prepare
+from .weights import Weights, load_weights, prepare
 
 
 class Learner:
@@ -29,11 +29,15 @@ class Learner:
 
     def __init__(self, agent: Any, config: TrainConfig) -> None:
         self.agent = agent
-        self.weights = prepare(agent.model, config, agent.dtype)
-        agent.model, self.heads = self.weights.model, self.weights.heads
-        self.scorer = Scorer(agent, config.token_budget)
+        self.weights, self.scorer = self._prepare(config)
+        self.heads = self.weights.heads
         self.optimizer = Optimizer(self.weights.trainable, config.optimizer)
         self._normalizer, self._template = config.interaction.max_prompt_length, config.chat_template
+
+    def _prepare(self, config: TrainConfig) -> tuple[Weights, Scorer]:
+        weights = prepare(self.agent.model, config, self.agent.dtype)
+        self.agent.model = weights.model
+        return weights, Scorer(self.agent, config.token_budget)
 
     @torch.no_grad()
     def review(self, batch: Batch, config: AlgorithmConfig) -> None:
@@ -130,7 +134,7 @@ class Learner:
     def save(self, folder: Path) -> None:
         """Write a folder that `from_pretrained` opens, with the heads and the optimizer beside the model."""
         with _without_progress_bars():
-            self.agent.model.save_pretrained(folder)
+            self.weights.model.save_pretrained(folder)
         self.agent.tokenizer.save_pretrained(folder)
         if self._template:
             (folder / "chat_template.jinja").write_text(self._template, encoding="utf-8")
@@ -138,10 +142,13 @@ class Learner:
         self.optimizer.save(folder / OPTIMIZER)
 
     def load(self, folder: Path) -> None:
-        with _without_progress_bars():
-            load_weights(self.agent.model, folder)
+        self._load_weights(folder)
         self.heads.load(folder)
         self.optimizer.load(folder / OPTIMIZER)
+
+    def _load_weights(self, folder: Path) -> None:
+        with _without_progress_bars():
+            load_weights(self.agent.model, folder)
 
 
 @contextlib.contextmanager

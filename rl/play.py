@@ -13,6 +13,7 @@ from ..envs import EnvPool, TaskEnv, UsageError, load_object, load_tasks, one_tu
 from ..envs.tasks import Rows
 from ..interactions import Episode, EpisodeWriter, InteractionConfig, InteractionManager
 from ..interactions.files import step_file
+from ..interactions.vocabulary import keep_tokenizer
 from .config import RolloutConfig, TrainConfig
 
 TextFunction = Callable[..., Any]
@@ -86,6 +87,7 @@ class Player:
             with EpisodeWriter(step_file(interaction.output_dir, step)) as writer:
                 for episode in scored:
                     writer.write(episode)
+            keep_tokenizer(interaction.output_dir, agent)
         yield from scored
 
     def close(self) -> None:
@@ -102,7 +104,7 @@ def check_sources(config: TrainConfig) -> None:
 
 def agent_for(config: RolloutConfig, trainable: bool = False) -> Any:
     """The config's agent: its model loaded, or the agent itself if it was given one."""
-    if hasattr(config.model, "reply"):
+    if hasattr(config.model, "reply") and not config.memory:
         return config.model
     from ..agents import load_agent
 
@@ -115,6 +117,8 @@ def agent_for(config: RolloutConfig, trainable: bool = False) -> Any:
         chat_template=config.chat_template,
         chat_template_kwargs=config.chat_template_kwargs,
         memory_fraction=config.memory_fraction,
+        memory=config.memory,
+        seed=config.seed,
     )
 
 

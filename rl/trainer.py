@@ -15,17 +15,20 @@ from safetensors import SafetensorError
 from ..envs import EnvError, UsageError, load_tasks, name_of
 from ..interactions import Episode, Summary
 from . import shaping
+from .advantage_log import log_advantages
 from .batch import Batch
 from .config import AlgorithmConfig, EvalConfig, TrainConfig
 from .evaluation import Evaluator
 from .interrupts import Interrupts
 from .learner import Learner
 from .losses import kl
+from .memory import MemoryLearner
 from .observers import Observer, Printer
 from .optimizer import learning_rate
 from .play import Player, TextFunction, agent_for, as_text, hold_out, in_order
 from .registry import ADVANTAGES, SAMPLE_STRATEGIES, register_trainer
 from .run_folder import FORMAT, STATE, RunFolder, atomic_folder, read_state, require_replaceable, step_of
+from .trackers import TRACKERS
 from .weights import check_memory, is_adapter
 
 Stats = dict[str, float]
@@ -68,7 +71,7 @@ class Trainer:
                 update={"interaction": config.interaction.model_copy(update={"stop_sequences": stops})}
             )
         self.config, self.train_mode = config, train_mode
-        self.observers: list[Observer] = [Printer()]
+        self.observers: list[Observer] = [Printer(), *(TRACKERS[name]() for name in dict.fromkeys(config.trackers))]
         self.progress = Progress(config.algorithm.kl_coef)
         self.summary = Summary()
         """Of all the episodes that this trainer has played to learn from."""
@@ -93,7 +96,7 @@ class Trainer:
             raise UsageError(f"{name_of(config.model)} has no weights to train; its episodes can be `data` for sft")
         if logit_mask is not None:
             self.agent.logit_mask = torch.as_tensor(logit_mask, dtype=torch.bool)
-        self.learner = Learner(self.agent, config)
+        self.learner = (MemoryLearner if config.memory else Learner)(self.agent, config)
         self.agent.version = 0
         if self.folder.checkpoints():
             self.load()
@@ -157,6 +160,8 @@ class Trainer:
             None if self._evaluates else _best_reward(stats) if self.strategy.plays else -stats["loss"]
         )
         stats |= {"time/rollout": sampled - start, "time/update": time.perf_counter() - sampled}
+        if settings.advantage != "none":
+            log_advantages(self.folder.path, step, batch)
         self.folder.append("metrics.jsonl", stats)
         self._tell("stepped", stats, self._played)
         self._interrupts.release()
@@ -348,7 +353,8 @@ def _play_stats(episodes: list[Episode]) -> Stats:
     if not episodes:
         return {}
     rewards = Counter(group for group, _ in {(each.group, each.reward) for each in episodes if not each.failed})
-    return Summary(episodes).metrics() | {"groups/mixed": sum(count > 1 for count in rewards.values()) / len(rewards)}
+    mixed = {"groups/mixed": sum(count > 1 for count in rewards.values()) / len(rewards)}
+    return Summary(episodes).metrics() | (mixed if len({each.group for each in episodes}) < len(episodes) else {})
 
 
 def _policy_stats(batch: Batch, settings: AlgorithmConfig) -> Stats:

@@ -39,7 +39,7 @@ def prepare(model: Any, config: TrainConfig, dtype: torch.dtype) -> Weights:
             parameter.requires_grad_(adapted and ("lora_" in name or "modules_to_save" in name))
     elif config.algorithm.num_layers_unfrozen >= 0:
         _freeze_trunk(model, config.algorithm.num_layers_unfrozen)
-    reference = _frozen_copy(model, dtype) if config.algorithm.use_reference else None
+    reference = frozen_copy(model, dtype) if config.algorithm.use_reference else None
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
         with torch.device("meta" if model.device.type == "meta" else "cpu"):
@@ -61,7 +61,7 @@ def is_adapter(model: Any) -> bool:
 
 def check_memory(config: TrainConfig) -> str | None:
     """Refuse a run whose weights and optimizer cannot fit, before loading any. Returns a line about its needs."""
-    if not isinstance(config.model, str | Path) or is_adapter(config.model):
+    if not isinstance(config.model, str | Path) or is_adapter(config.model) or config.memory:
         return None
     try:
         shape = transformers.AutoConfig.from_pretrained(config.model)
@@ -121,7 +121,7 @@ def _freeze_trunk(model: Any, unfrozen: int) -> None:
         parameter.requires_grad_(False)
 
 
-def _frozen_copy(model: Any, dtype: torch.dtype) -> Any:
+def frozen_copy(model: Any, dtype: torch.dtype) -> Any:
     """A second module tree over the same frozen weights, with copies of the others in the compute precision."""
     copies = {
         id(each): nn.Parameter(each.detach().to(dtype, copy=True), False) if each.requires_grad else each
