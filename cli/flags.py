@@ -17,6 +17,7 @@ from ..rl.config_files import merged, read_settings, refuse_recorded_objects
 Values = dict[str, Any]
 
 _NOT_OFFERED = {"interaction.output_dir"}
+_ALIASES = {"algorithm.name": "--algorithm", "optimizer.lr": "--lr"}
 
 
 def with_flags(cls: type[Settings], command: Callable[[Values, Values], None]) -> Callable[..., None]:
@@ -55,10 +56,11 @@ def _flag(name: str, field: FieldInfo, group: Group) -> inspect.Parameter:
     single = next((kind for kind in (int, float, Path) if kind in kinds), str)
     shape = shapes.get(typing.get_origin(field.annotation) or field.annotation, list[str] if list in kinds else single)
     flag = "--" + name.replace("_", "-")
-    default = _default(field)
+    default, usage = _default(field), f" Give each as {flag}.KEY VALUE." if dict in kinds else ""
     parameter = Parameter(
         name=flag,
-        help=(field.description or "") + (f" [default: {default}]" if default else ""),
+        alias=_ALIASES.get(name),
+        help=f"{field.description}{usage}" + (f" [default: {default}]" if default else ""),
         group=group,
         show_default=False,
         negative=None if shape is bool else (),

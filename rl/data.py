@@ -154,6 +154,8 @@ def _examples(row: Any, schema: str) -> list[Example]:
     row = {key: value for key, value in row.items() if value is not None}
     if schema == "dpo":
         return [_dialogue(row.get("prompt", []), row[side], row.get("tools")) for side in ("chosen", "rejected")]
+    if isinstance(row.get("messages"), str):
+        raise ValueError("its `messages` is one string, not a list")
     if "messages" in row:
         example = _dialogue([], row["messages"], row.get("tools"))
     elif "prompt" in row or "text" not in row:

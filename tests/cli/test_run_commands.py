@@ -150,7 +150,7 @@ def test_an_environments_text_cannot_steer_the_terminal(run):
 
 def test_an_algorithm_in_a_users_file_trains_from_the_command_line(run):
     plugin = ROOT / "examples/own_algorithm.py"
-    code, _, _ = run(f"train project/run.toml --algorithm.name ranked --optimizer.lr 0.01 --steps 8 --plugins {plugin}")
+    code, _, _ = run(f"train project/run.toml --algorithm ranked --lr 0.01 --steps 8 --plugins {plugin}")
     assert code == 0 and lines("out/metrics.jsonl")[-1]["reward/mean"] > 0.9
     assert len(plugin.read_text().splitlines()) <= 15
 

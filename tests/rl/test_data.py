@@ -103,6 +103,7 @@ def test_failed_episodes_are_left_out_and_rewards_are_standardised(tmp_path, age
         ("sft", {"messages": [user("a")]}, "no message of the assistant's"),
         ("sft", {"messages": [{"from": "human", "value": "a"}]}, "needs a `role`"),
         ("sft", {"messages": [user("a"), assistant(["b"])]}, "must be text"),
+        ("sft", {"messages": "[]"}, "not a list"),
         ("sft", {"text": ""}, "empty"),
         ("dpo", {"prompt": "a", "chosen": "b"}, "it has no 'rejected'"),
         ("dpo", {"chosen": "a", "rejected": "b"}, "no prompt"),
