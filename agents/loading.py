@@ -72,7 +72,7 @@ def load_agent(
         return TokenAgent(chat, Engine(lambda: GenerateStepper(model, chat), lambda: lambda: None))
     chat = Chat(tokenizer, chat_template, chat_template_kwargs, ends, stock.config.is_encoder_decoder)
     known = getattr(stock.get_input_embeddings(), "num_embeddings", len(tokenizer))
-    if max(tokenizer.vocab_size - 1, chat.end_of_turn) >= known:
+    if tokenizer.vocab_size > known:
         raise UsageError(f"the tokenizer has {len(tokenizer)} tokens and the model {known}: they are not a pair")
     return ModelAgent(model, chat, pick_dtype(dtype, stock.device), memory_fraction, plain, pool_tokens)
 
