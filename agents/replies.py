@@ -112,6 +112,6 @@ class ReplyFormat:
         if stop == "stop_sequence":
             ends = [answer.index(end) + len(end) for end in request.sampling.stop_sequences if end in answer]
             answer = answer[: min(ends, default=None)]
-        return Action(
-            answer.lstrip() if reasoning is not None else answer, (reasoning or "").strip(), stop, calls
-        ), message
+        action = Action(answer.lstrip() if reasoning is not None else answer, (reasoning or "").strip(), stop, calls)
+        action.said = said.strip() if calls else None
+        return action, message

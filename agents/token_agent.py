@@ -66,6 +66,7 @@ class TokenAgent:
             text = request.messages[-1]["content"] + text
         if goes_on or not chat.template.exists:
             message = assistant_message(text)
+        action.usage = draft.start, len(draft.reply)
         return Reply(action, message, text)
 
     def _bring_up_to_date(self, request: Request, most: int) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..agents import TokenSequence
+from . import showing
 from .episode import Episode, token_rewards
 
 
@@ -33,6 +34,11 @@ class InteractionDataProto:
         return "\n".join(
             [f"InteractionDataProto of {len(self)} rows", *lines, f"  lists: {', '.join(self.no_tensor_batch)}"]
         )
+
+    def _repr_html_(self) -> str:
+        rows = [(key, str(list(t.shape)), str(t.dtype).removeprefix("torch.")) for key, t in self.batch.items()]
+        episodes = {id(episode): episode for episode in self.no_tensor_batch.get("episodes", ())}.values()
+        return showing.table(f"InteractionDataProto of {len(self)} rows", rows) + showing.folded(list(episodes))
 
     def sequences(self) -> list[TokenSequence]:
         """The rows without their padding."""

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 
 from ..agents import TokenSequence
 from ..envs import Action, End, Message, Stop, ToolCall
+from . import showing
 
 
 @dataclass(slots=True)
@@ -52,6 +53,15 @@ class Episode:
     messages: list[Message] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
     sequences: list[TokenSequence] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        return f"<{showing.title(self)}>"
+
+    def __str__(self) -> str:
+        return showing.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return showing.as_html(self)
 
     @property
     def failed(self) -> bool:

@@ -19,6 +19,7 @@ from .files import EpisodeWriter, step_file
 from .judging import add_group_reward
 from .play import Player
 from .schedule import derive, task_row, task_seed
+from .vocabulary import keep_tokenizer
 
 if TYPE_CHECKING:
     from .batch import InteractionDataProto
@@ -176,6 +177,8 @@ class InteractionManager:
         async with AsyncExitStack() as stack:
             folder = self.config.output_dir
             writer = stack.enter_context(EpisodeWriter(step_file(folder, step))) if folder else None
+            if folder:
+                keep_tokenizer(folder, self.agent)
             if isinstance(self.agent, AbstractAsyncContextManager):
                 await stack.enter_async_context(self.agent)
             elif isinstance(self.agent, AbstractContextManager):

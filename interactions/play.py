@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..agents import Agent, ContextFullError, Reply, Request, Sampling, Transcript
@@ -118,6 +119,7 @@ class Player:
                 return "context_full"
             conversation.add_reply(reply.message)
             episode.turns.append(turn := Turn.of(reply.action, _state(step)))
+            turn.message = len(episode.messages) - 1
             if not self._is_legal(reply.action, step.info.get("choices")):
                 raise EnvError(f"the agent's reply {reply.action[:200]!r} is not one of the choices")
 
@@ -126,6 +128,7 @@ class Player:
             turn.reward, turn.info, turn.observation_cut = step.reward, step.info, observation != step.observation
             if step.info.get("replace_history"):
                 conversation.restart(observation)
+                tools = step.info.get("tools", tools)
             elif step.info.get("continue"):
                 written = reply.message["content"] if reply.text is None else reply.text
                 conversation.add_reply(assistant_message(written + _as_text(observation)))
@@ -143,7 +146,9 @@ class Player:
     async def _ask(
         self, messages: list[Message], turn: int, info: dict[str, Any], tools: Any, transcript: Transcript, seed: int
     ) -> Reply:
-        config = self.config
+        config, sampling = self.config, self.sampling
+        if stops := info.get("stop_sequences"):
+            sampling = replace(sampling, stop_sequences=(*sampling.stop_sequences, *filter(None, stops)))
         request = Request(
             messages=messages,
             turn=turn,
@@ -153,7 +158,7 @@ class Player:
             max_tokens=min(config.max_response_length, int(info.get("max_tokens") or config.max_response_length)),
             max_context=config.max_prompt_length,
             max_prompt=None if turn else config.max_start_length,
-            sampling=self.sampling,
+            sampling=sampling,
             seed=seed,
             transcript=transcript,
         )

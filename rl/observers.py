@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from ..envs import printable
 from ..interactions import Episode
+from ..interactions.diagnoses import diagnose
 
 if TYPE_CHECKING:
     from .trainer import Trainer
@@ -54,6 +55,8 @@ class Printer(Observer):
 
     def started(self, trainer: "Trainer") -> None:
         self._steps = trainer.config.steps
+        self.history: list[dict[str, float]] = trainer.folder.lines("metrics.jsonl")
+        self._diagnosed: set[str] = set()
         for label, text in trainer.describe().items():
             self.write(f"{label:<11}{text}")
 
@@ -62,6 +65,11 @@ class Printer(Observer):
         parts += [form.format(stats[key]) for key, form in _SHOWN.items() if key in stats]
         parts += [f"{stats['time/rollout']:.1f}s + {stats['time/update']:.1f}s"]
         self.write("  ".join(parts + _troubles(stats)))
+        self.history.append(stats)
+        for trouble, remedy in diagnose(self.history).items():
+            if trouble not in self._diagnosed:
+                self._diagnosed.add(trouble)
+                self.write(f"{'diagnosis':<11}{trouble}. {remedy}")
 
     def evaluated(self, stats: dict[str, float]) -> None:
         for variant, results in by_variant(stats).items():

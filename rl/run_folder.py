@@ -29,7 +29,7 @@ _CONTENTS = ("config.toml", "metrics.jsonl", "evaluations.jsonl", "episodes", "e
 
 FREE_KEYS = {
     *("steps", "eval_interval", "save_interval", "keep_checkpoints", "output_dir", "device", "token_budget"),
-    *("memory_fraction", "env_isolation", "max_envs"),
+    *("memory_fraction", "env_isolation", "trackers", "max_envs"),
     *("interaction.batch_size", "interaction.env_timeout", "interaction.reset_timeout"),
 }
 """The settings that may change when a run resumes: they say how long and where it runs, not what it learns."""
@@ -154,6 +154,7 @@ class RunFolder:
         evaluated = {line["step"] for line in evaluations}
         stale = [file for file in self.path.glob("episodes/step-*.jsonl") if step_of(file) > step]
         stale += [file for file in self.path.glob("eval/**/step-*.jsonl") if step_of(file) not in evaluated]
+        stale += [file for file in self.path.glob("advantages/step-*.jsonl") if step_of(file) > step]
         for file in stale:
             file.unlink()
 
