@@ -18,7 +18,7 @@ from .runner import Runner
 from .scheduler import Scheduler
 from .token_agent import TokenAgent
 
-_MOST_SLOTS = 1 << 22
+_FEWEST_SLOTS, _MOST_SLOTS = 1 << 12, 1 << 22
 
 
 class ModelAgent(TokenAgent):
@@ -72,7 +72,7 @@ class ModelAgent(TokenAgent):
             return PlainStepper(network, self.traits.cached, self.guide)
         fits = int(free_memory(self.device) * self.memory_fraction) // (self.traits.slot_size * self.dtype.itemsize)
         runner = network.kernels.runner if network.kernels else Runner
-        return Scheduler(runner(network, self.pool_tokens or min(fits, _MOST_SLOTS)), self.guide)
+        return Scheduler(runner(network, self.pool_tokens or min(max(fits, _FEWEST_SLOTS), _MOST_SLOTS)), self.guide)
 
     def _stamp(self) -> Callable[[], object]:
         weights = [weight for weight in self.model.parameters() if weight.requires_grad]

@@ -17,7 +17,7 @@ from .attention import Run
 from .network import Network
 from .tiles import Block, plan
 
-_KEY_COST = {False: 8, True: 32}
+_KEY_COST = {False: 8, True: 16}
 """Of gathering a key, in query-key pairs. Training also sums gradients into it."""
 
 

@@ -15,7 +15,7 @@ from .attention import Run
 
 # Costs are counted in query-key pairs. The two limits keep a block's scores and keys in the processor's cache.
 _BLOCK_COST = 8000
-_MOST_PAIRS = 1 << 17
+_MOST_PAIRS = 1 << 16
 _MOST_KEYS = 1 << 13
 
 
