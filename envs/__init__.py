@@ -1,7 +1,7 @@
 """Environments: the contract, and the ways to find and run them. Nothing here imports torch."""
 
 from .as_text import AsText
-from .contract import Action, End, Message, Observation, Step, Stop, ToolCall
+from .contract import FIRST_EVALUATION_SEED, Action, End, Message, Observation, Step, Stop, ToolCall
 from .errors import EnvError, UsageError
 from .instance import Instance
 from .loading import load_object, name_of, require
@@ -15,6 +15,7 @@ from .tools import Tool, ToolEnv
 from .values import plain_json, printable
 
 __all__ = [
+    "FIRST_EVALUATION_SEED",
     "Action",
     "AsText",
     "End",

@@ -58,7 +58,7 @@ class _Checker:
             await self.play(again := _Game(one, seed))
             async with self.pool.lease(seed) as other:
                 await self.play(apart := _Game(other, seed))
-                await self.play(crowded := _Game(one, seed), _Game(other, seed + 2, variant=1))
+                await self.play(crowded := _Game(one, seed), _Game(other, seed + 1, variant=1))
         if problem := _difference(alone, again):
             self.problem(f"a second reset with the same seed gives {problem}", "Clear all state in reset, and draw")
         elif problem := _difference(alone, apart):
@@ -84,14 +84,14 @@ class _Checker:
 
     async def advance(self, game: _Game) -> None:
         if not game.steps:
-            options = {"task": self.tasks[game.seed // 2 % len(self.tasks)]} if self.tasks else None
+            options = {"task": self.tasks[game.seed % len(self.tasks)]} if self.tasks else None
             game.steps.append(await game.instance.reset(game.seed, options, self.timeout))
             return
         choices = game.steps[-1].info.get("choices")
         if choices:
             reply = random.Random(f"{game.seed} {game.variant} {len(game.steps)}").choice(choices)
         else:
-            reply = _REPLIES[(game.seed // 2 + game.variant + len(game.actions)) % len(_REPLIES)]
+            reply = _REPLIES[(game.seed + game.variant + len(game.actions)) % len(_REPLIES)]
         game.actions.append(reply)
         started = time.perf_counter()
         try:
@@ -118,7 +118,7 @@ def check_env(
 
     async def play() -> None:
         while len(games) < episodes and not checker.report.problems:
-            games.append(await checker.check(2 * len(games)))
+            games.append(await checker.check(len(games)))
 
     report = checker.report
     try:

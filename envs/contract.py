@@ -9,6 +9,9 @@ Observation = str | list[Message]
 Stop = Literal["eos", "stop_sequence", "length", "choice"]
 End = Literal["terminated", "truncated", "max_turns", "context_full", "timeout", "error"]
 
+FIRST_EVALUATION_SEED = 2**30
+"""Training resets environments with seeds below this, and evaluation with the rest below 2**31."""
+
 
 @dataclass(frozen=True)
 class ToolCall:

@@ -158,7 +158,8 @@ class Instance:
     def _stop(self) -> None:
         try:
             self._host.abort()
-            self._interrupt()
+            if isinstance(self._host, LocalHost):  # Any other host's thread only waits, and `abort` has woken it.
+                self._interrupt()
         except UsageError as error:
             self._stuck = error
         self._calls.put(None)

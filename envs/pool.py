@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
+from .contract import FIRST_EVALUATION_SEED
 from .errors import UsageError
 from .host import CLOSE_TIMEOUT, Hosts, LocalHosts, check_methods
 from .instance import Instance, Mailbox
@@ -164,5 +165,4 @@ def _member(entry: Any, isolation: Isolation) -> _Member:
 
 
 def _own_task(training: Sequence[Any], held: Sequence[Any], seed: int | None) -> Any:
-    """A member's row for a group. Evaluation's seeds are the odd ones."""
-    return random.Random(seed).choice(held if seed and seed % 2 and len(held) else training)
+    return random.Random(seed).choice(held if (seed or 0) >= FIRST_EVALUATION_SEED and len(held) else training)

@@ -35,6 +35,7 @@ class ProcessHost:
     def __init__(self, forker: Forker) -> None:
         self._forker = forker
         self._worker: Worker | None = None
+        self._closed = False
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Step:
         return self._call("reset", seed, options)
@@ -46,6 +47,7 @@ class ProcessHost:
         return self._call("finish", end)
 
     def close(self) -> None:
+        self._closed = True
         if self._worker:
             self._worker.close(CLOSE_TIMEOUT - 1)
 
@@ -55,6 +57,8 @@ class ProcessHost:
 
     def _call(self, *request: Any) -> Any:
         self._worker = self._worker or self._forker.fork()
+        if self._closed:  # While it was being forked.
+            self._worker.close(0)
         return self._worker.call(*request)
 
 

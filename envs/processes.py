@@ -51,17 +51,21 @@ class Forker:
                 f"{name} cannot be sent to another process: {error}. Create such objects inside the environment"
             ) from None
         self.name = name
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._helper: subprocess.Popen[bytes] | None = None
 
     def fork(self) -> "Worker":
         ours, theirs = socket.socketpair()
         with ours, theirs, self._lock:
-            if self._helper is None or self._helper.poll() is not None:
-                self._start_helper()
-            self._control.send(None)
-            socket.send_fds(self._socket, [b"."], [theirs.fileno()])
-            return Worker(self, self._control.recv(), Connection(ours.detach()))
+            try:
+                if self._helper is None or self._helper.poll() is not None:
+                    self._start_helper()
+                self._control.send(None)
+                socket.send_fds(self._socket, [b"."], [theirs.fileno()])
+                return Worker(self, self._control.recv(), Connection(ours.detach()))
+            except BaseException:
+                self.close()  # Half an exchange would put every later answer out of step.
+                raise
 
     def reap(self, pid: int) -> int | None:
         """Kill a worker's group, and return how the worker ended."""
@@ -97,7 +101,6 @@ class Forker:
         files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in sys.modules.copy().items()}
         self._control.send((files, self._serve))
         if error := self._control.recv():
-            self._helper.wait()
             raise UsageError(f"{self.name} cannot be loaded in another process:\n{error}")
 
 

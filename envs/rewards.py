@@ -37,9 +37,11 @@ def final_answer(text: str) -> str:
 
 def column(task: Any, key: str, setting: str) -> Any:
     """A value that the task must have."""
-    if not isinstance(task, Mapping) or task.get(key) is None:
-        has = f"its keys are {', '.join(map(str, task))}" if isinstance(task, Mapping) else f"it is {task!r:.80}"
-        raise UsageError(f"a task has no {key!r}: {has}. Name another key with {setting}")
+    if not isinstance(task, Mapping) or task.get(key) is None or (isinstance(task[key], str) and not task[key].strip()):
+        keys = f": its keys are {', '.join(map(str, task))}" if isinstance(task, Mapping) and key not in task else ""
+        raise UsageError(
+            f"the task {task!r:.200} has no {key!r}{keys}. Mend the row, or name another key with {setting}"
+        )
     return task[key]
 
 

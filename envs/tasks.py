@@ -94,7 +94,8 @@ def read_text(path: Path) -> str:
 
 
 def _jsonl(path: Path) -> Sequence[Any]:
-    return _json_lines(path, read_text(path))
+    text = read_text(path)
+    return _json_list(path, text) if text[:100].lstrip().startswith("[") else _json_lines(path, text)
 
 
 def _json_lines(path: Path, text: str) -> Sequence[Any]:
@@ -117,7 +118,10 @@ def _json_lines(path: Path, text: str) -> Sequence[Any]:
 
 
 def _json(path: Path) -> Sequence[Any]:
-    text = read_text(path)
+    return _json_list(path, read_text(path))
+
+
+def _json_list(path: Path, text: str) -> Sequence[Any]:
     try:
         rows = json.loads(text)
     except json.JSONDecodeError as error:
@@ -144,9 +148,11 @@ def _table(path: Path) -> Sequence[Any]:
     text = read_text(path)
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     file = io.StringIO(text, newline="")
-    titles, delimiter = _find_header(list(itertools.islice(file, _HEAD)), "\t," if path.suffix == ".tsv" else ",;\t|")
+    head = list(itertools.islice(file, _HEAD))
+    titles, delimiter = _find_header(head, "\t," if path.suffix == ".tsv" else ",;\t|")
     file.seek(0)
-    reader = csv.reader(itertools.islice(file, titles, None), delimiter=delimiter, strict=True)
+    spaced = f"{delimiter} " in "".join(head[titles : titles + 1])  # Then it was typed, with a space after each.
+    reader = csv.reader(itertools.islice(file, titles, None), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     rows: list[tuple[str, ...]] = []
     line = titles + 1
     try:

@@ -4,7 +4,7 @@ import zlib
 
 from gymnasium.envs.toy_text.frozen_lake import FrozenLakeEnv, generate_random_map
 
-from turngym.envs import AsText
+from turngym.envs import FIRST_EVALUATION_SEED, AsText
 
 
 class Lake(FrozenLakeEnv):
@@ -14,10 +14,10 @@ class Lake(FrozenLakeEnv):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        # A small lake has few maps, so other seeds alone would not keep them apart. Evaluation's seeds are odd.
+        # A small lake has few maps, so other seeds alone would not keep them apart.
         for _ in range(1000):
             rows = generate_random_map(self.size, self.frozen, seed=int(self.np_random.integers(2**31)))
-            if (zlib.crc32("".join(rows).encode()) % 5 == 0) == bool((seed or 0) % 2):
+            if (zlib.crc32("".join(rows).encode()) % 5 == 0) == ((seed or 0) >= FIRST_EVALUATION_SEED):
                 super().__init__(desc=rows, is_slippery=self.is_slippery)
                 return super().reset()
         raise ValueError("these settings give too few different maps")

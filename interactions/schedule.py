@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from ..envs import FIRST_EVALUATION_SEED
+
 
 def derive(*parts: object) -> int:
     """A seed of 63 bits that depends on every part."""
@@ -18,7 +20,7 @@ def derive(*parts: object) -> int:
 
 def task_seed(seed: int, number: int, validation: bool) -> int:
     """An environment's seed, within the 31 bits that any library takes. Only validation's set the highest of them."""
-    return (derive("task", seed) + number * 0x9E3779B1) % 2**30 + validation * 2**30
+    return (derive("task", seed) + number * 0x9E3779B1) % FIRST_EVALUATION_SEED + validation * FIRST_EVALUATION_SEED
 
 
 @lru_cache(4)

@@ -78,6 +78,7 @@ def test_a_missing_reward_is_a_failure(value):
         (None, "set tasks"),
         ({"question": "?", "answer": 1}, "no 'prompt': its keys are question, answer"),
         ({"prompt": "?"}, "no 'answer'"),
+        ({"prompt": " ", "answer": 1}, "no 'prompt'"),
         ({"prompt": "?", "answer": "1,5"}, "'1,5' is not a number"),
     ],
 )

@@ -142,6 +142,7 @@ def openenv_server(sessions=8, field=str):
             thread.join(10)
 
 
+@pytest.mark.slow
 def test_openenv_gets_the_seed_the_task_and_the_reply():
     with openenv_server(sessions=2) as env, EnvPool(env) as pool:
         *episodes, refused = sorted(
@@ -157,6 +158,7 @@ def test_openenv_gets_the_seed_the_task_and_the_reply():
     assert isinstance(refused, UsageError) and "max_envs" in str(refused)
 
 
+@pytest.mark.slow
 def test_openenv_actions_that_are_not_text_are_written_as_json():
     with openenv_server(field=int) as env, EnvPool(env) as pool:
         [steps] = play_all(pool, [["seven", '{"guess": "x"}', '{"guess": 7}']], options={"task": {"word": "7"}})
@@ -165,7 +167,13 @@ def test_openenv_actions_that_are_not_text_are_written_as_json():
 
 
 @pytest.mark.parametrize(
-    "env", ["gem:game:GuessTheNumber-v0-easy", "textarena:GuessTheNumber-v0", "reasoning-gym:leg_counting", "openenv"]
+    "env",
+    [
+        "gem:game:GuessTheNumber-v0-easy",
+        "textarena:GuessTheNumber-v0",
+        "reasoning-gym:leg_counting",
+        pytest.param("openenv", marks=pytest.mark.slow),
+    ],
 )
 def test_each_suite_plays_from_the_command_line_and_takes_a_training_step(env, tmp_path):
     with openenv_server() if env == "openenv" else contextlib.nullcontext(env) as env:

@@ -44,6 +44,8 @@ def loaded(folder, name, content):
         ("a.jsonl", "\ufeff\r\n" + JSONL.replace("}\n", "}\r\n \r\n")),
         ("a.json", "\ufeff" + json.dumps(ROWS, indent=2)),
         ("a.json", JSONL),
+        ("a.jsonl", json.dumps(ROWS, indent=2)),
+        ("a.csv", CSV.replace("t,a", "t, a").replace(",007", ", 007")),
     ],
 )
 def test_a_file_as_people_save_it_gives_the_clean_rows(tmp_path, name, content):
