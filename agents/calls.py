@@ -66,7 +66,7 @@ class CallFormat:
         if len(closers := _TAG.findall(after)) > 1 and closer[0] in between:  # <f><key>value</key></f>
             to_pair = between.partition(closer[0])[2].strip()
             to_value = re.sub("true|false", "(?P<text>true|false)", _loose(to_value)) + "\n?" * to_value.endswith("\n")
-            pair = re.compile(rf'\s*{_loose(to_pair)}\s*(?P<key>[^<>"\n]+){to_value}')
+            pair = re.compile(rf'\s*{_loose(to_pair)}\s*+(?P<key>[^<>"\n]++){to_value}')
             after_name = re.compile(r"\s*" + _loose(to_key.strip().removesuffix(to_pair)))
             return cls(head, partial(_read_pairs, after_name, pair, after[: closer.end()], closers[1]), opener)
         return None

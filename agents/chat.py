@@ -91,6 +91,12 @@ class Chat:
             at_start = False
         return tokens
 
+    def _encode_whole(self, marked: str) -> list[int]:
+        """At least one token. Without a template, the text behind a BOS is still tokenised as a beginning."""
+        head, bos = "" if self.template.exists else self.template.wrapping[0], self.tokenizer.bos_token_id
+        tokens = self._encode(head, at_start=True) + self._encode(marked[len(head) :], at_start=True)
+        return tokens or [self.end_of_turn if bos is None else bos]
+
     def _encode_after(self, token: int, marked: str) -> list[int]:
         """A control token may take up the white space that follows it, or add some."""
         control = self._controls.get(token)
@@ -141,8 +147,7 @@ class Chat:
         if last and text.startswith(transcript.text):
             added = self._encode_after(last.tokens[-1], _skip(marked, len(transcript.text)))
         else:
-            bos = self.tokenizer.bos_token_id
-            added = self._encode(marked, at_start=True) or [self.end_of_turn if bos is None else bos]
+            added = self._encode_whole(marked)
             # A tokenizer that loses white space can spell the same tokens otherwise than the template did.
             if last and added[: len(last.tokens)] == last.tokens:
                 added = added[len(last.tokens) :]

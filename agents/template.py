@@ -151,10 +151,10 @@ class Template:
             if message["role"] == "assistant" and not (prompt and at == len(messages)):
                 parts.append(self.escape(text) + ("\n" if self.seq2seq else self.ending[1]))
                 text = ""
-        return "".join([self._wrapping[0], *parts, self.escape(text), self._wrapping[1]])
+        return "".join([self.wrapping[0], *parts, self.escape(text), self.wrapping[1]])
 
     @cached_property
-    def _wrapping(self) -> tuple[str, str]:
+    def wrapping(self) -> tuple[str, str]:
         """The special tokens that the tokenizer puts before a text, and for an encoder after it."""
         ids, bare = self.tokenizer.encode("a"), self.tokenizer.encode("a", add_special_tokens=False)
         start = ids.index(bare[0])

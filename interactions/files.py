@@ -1,6 +1,7 @@
 """Episode files: JSON Lines, an episode a line, each line whole before the next begins."""
 
 import json
+import math
 import os
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -85,6 +86,8 @@ def from_record(record: Any) -> Episode:
         raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
     except (KeyError, TypeError) as error:
         raise ValueError(f"it has no {error}" if isinstance(error, KeyError) else str(error)) from None
+    if not math.isfinite(sum((turn.reward for turn in episode.turns), episode.reward or 0.0)):
+        raise ValueError("it has a reward that is not a finite number")
     return episode
 
 
@@ -96,8 +99,10 @@ def _read_sequence(stored: Any) -> TokenSequence:
         sequence.turns = [count - 1 if sampled else -1 for count, sampled in zip(begun, mask, strict=True)]
     if not len(tokens) == len(mask) == len(sequence.logprobs) == len(sequence.turns):
         raise ValueError("a sequence's tokens, mask, logprobs and turns differ in length")
-    if min(tokens, default=0) < 0 or not {*mask} <= {0, 1} or mask[:1] == [1]:
-        raise ValueError("a sequence needs tokens of 0 or more, and a mask of 0 and 1 that begins with 0")
+    if tokens and not (min(tokens) >= 0 and max(tokens + sequence.turns) < 2**31 and min(sequence.turns) >= -1):
+        raise ValueError("a sequence has a token or a turn that is out of range")
+    if not {*mask} <= {0, 1} or mask[:1] == [1]:
+        raise ValueError("a sequence needs a mask of 0 and 1 that begins with 0")
     if any(at >= then for at, then in pairwise([-1, *(each.at for each in sequence.decisions), len(tokens)])):
         raise ValueError("a sequence's decisions must lie in order among its tokens")
     for entry in stored.get("legal", ()):
@@ -133,7 +138,10 @@ def read_episodes(path: str | os.PathLike[str]) -> Iterator[Episode]:
                 try:
                     episode = from_record(json.loads(line.decode("utf-8-sig")))
                 except (ValueError, RecursionError) as error:
-                    raise UsageError(f"{file}, line {number}, is not an episode: {error}") from error
+                    cause = (
+                        f"{error.msg} (column {error.pos + 1})" if isinstance(error, json.JSONDecodeError) else error
+                    )
+                    raise UsageError(f"{file}, line {number}, is not an episode: {cause}") from error
                 yield episode
 
 
