@@ -1,19 +1,23 @@
 """What the commands print. Text from models and environments is printed as text: never as markup or escapes."""
 
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import (
+    BarColumn,
+    DownloadColumn,
+    MofNCompleteColumn,
+    Progress,
+    ProgressColumn,
+    TextColumn,
+    TimeRemainingColumn,
+)
 
 from ..envs import printable
 from ..interactions import Episode, Summary, read_episodes
-from ..rl.observers import Printer
-
-if TYPE_CHECKING:
-    from ..rl.trainer import Trainer
 
 _MOST_MESSAGES = 14
 _MOST_CHARACTERS = 400
@@ -25,9 +29,9 @@ def say(text: str = "", style: str | None = None) -> None:
     console.print(printable(text), style=style)
 
 
-def _bar() -> Progress:
+def _bar(amount: ProgressColumn) -> Progress:
     """A bar that leaves nothing behind, and is not drawn at all when the output is piped."""
-    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    columns = TextColumn("{task.description}"), BarColumn(), amount, TimeRemainingColumn()
     return Progress(
         *columns,
         console=console,
@@ -40,33 +44,19 @@ def _bar() -> Progress:
 
 def counted(episodes: Iterable[Episode], total: int) -> Iterator[Episode]:
     """The same episodes, under a progress bar."""
-    with _bar() as bar:
+    with _bar(MofNCompleteColumn()) as bar:
         task = bar.add_task("playing", total=total)
         for episode in episodes:
             bar.advance(task)
             yield episode
 
 
-class Terminal(Printer):
-    """The trainer's lines, above a progress bar."""
-
-    def __init__(self) -> None:
-        self.bar = _bar()
-
-    def write(self, line: str) -> None:
-        say(line, "bold" if line.startswith("eval") else None)
-
-    def started(self, trainer: "Trainer") -> None:
-        super().started(trainer)
-        self._task = self.bar.add_task("training", total=trainer.config.steps, completed=trainer.progress.step)
-        self.bar.start()
-
-    def stepped(self, stats: dict[str, float], episodes: list[Episode]) -> None:
-        super().stepped(stats, episodes)
-        self.bar.advance(self._task)
-
-    def stopped(self) -> None:
-        self.bar.stop()
+@contextmanager
+def byte_bar(title: str) -> Iterator[Callable[[int, int], None]]:
+    """A progress bar, as a function of how many bytes are done, and of how many."""
+    with _bar(DownloadColumn()) as bar:
+        task = bar.add_task(title, visible=False)
+        yield lambda done, total: bar.update(task, completed=done, total=total, visible=True)
 
 
 def show_endings(summary: Summary) -> None:

@@ -13,8 +13,9 @@ from ..rl.observers import by_variant, headline
 from ..rl.play import Player, agent_for, check_sources
 from ..rl.registry import TRAINERS
 from ..rl.run_folder import RunFolder, make_folder, new_folder, require_unused, step_of
-from .display import Terminal, counted, say, show_endings, show_game, show_typical_game
+from .display import counted, say, show_endings, show_game, show_typical_game
 from .flags import Values
+from .panel import Terminal
 
 
 def train(settings: Values, flags: Values) -> None:
