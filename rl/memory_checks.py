@@ -27,6 +27,8 @@ def check_training(config: "TrainConfig") -> None:
     text, decisions = memory.draws(interaction.weaver_do_sample, interaction.trigger_do_sample)
     if algorithm.record.schema == "experience" and not (text if memory.train == "weaver" else decisions):
         raise UsageError(f"the {memory.train} cannot explore with interaction.{memory.train}_do_sample off")
+    if memory.trigger and algorithm.sample_strategy == "rft":
+        raise UsageError("rft keeps only a sample's tokens, not the trigger's decisions: use grpo, or no trigger")
     reads_data = config.data is not None or algorithm.sft_warmup_steps
     if memory.train == "trigger" and (reads_data or algorithm.record.heads or algorithm.advantage == "none"):
         raise UsageError("the trigger learns from the rewards of its own episodes, with no data or critic: use grpo")

@@ -154,13 +154,21 @@ class MemoryStepper:
         transcript, sequence = draft.request.transcript, draft.sequence
         strand = self._strands.get(transcript)
         if strand is None or strand.sequence is not sequence:
-            if not sequence.decisions and draft.request.turn in sequence.turns[: draft.start]:
-                # The reply goes on in a copy of the last sequence. It keeps that one's latents, but chose nothing.
-                sequence.decisions = [replace(each, logprob=None) for each in transcript.sequences[-2].decisions]
+            if before := _copied_from(draft):  # it keeps that one's latents, though it chose none of them
+                sequence.decisions = [replace(each, logprob=None) for each in before.decisions]
             paths = {part: scheduler.cache.new_path() for part, scheduler in self.schedulers.items()}
-            before, strand = strand, _Strand(sequence, paths)
+            strand = _Strand(sequence, paths)
             strand.examined = sequence.decisions[-1].at + 1 if sequence.decisions else 0
-            if before:  # while it still holds the insertions that the two have in common
+            if before:  # now, while the last strand still holds those insertions
                 self.loom.weave(strand.woven, sequence.tokens[: max(0, strand.examined - 1)], sequence.decisions)
             self._strands[transcript] = strand
         return strand
+
+
+def _copied_from(draft: Draft) -> TokenSequence | None:
+    """A reply that ends before its `choices_after` marker goes on in a copy of its sequence, without the last token."""
+    *earlier, sequence = draft.request.transcript.sequences
+    if not earlier or sequence.decisions or earlier[-1].turns[-1] != draft.request.turn:
+        return None
+    kept = earlier[-1].tokens[:-1]
+    return earlier[-1] if sequence.tokens[: len(kept)] == kept else None

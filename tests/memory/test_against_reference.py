@@ -1,5 +1,6 @@
 """Sampler and scorer against memory written the slow, obvious way: stock forward passes, one for each insertion."""
 
+import asyncio
 import copy
 
 import games
@@ -7,7 +8,7 @@ import pytest
 import tiny
 import torch
 
-from turngym.agents import load_agent
+from turngym.agents import Request, load_agent
 from turngym.agents.runner import Runner
 from turngym.interactions import InteractionConfig, InteractionManager
 from turngym.rl import score
@@ -145,6 +146,8 @@ def test_every_kind_of_turn_is_replayed_as_it_was_sampled(info, settings, trigge
         started = {(s.turns[d.at], d.at) for s in episode.sequences for d in s.decisions if d.latents == "prompt"}
         assert sorted(turn for turn, _ in started if turn >= 0) == [0, 1, 2]
         assert all(sequence.decisions for sequence in episode.sequences)
+    if "choices_after" in (info or {}) and trigger:
+        assert any(each.logprob is None for sequence in sequences_of(episodes) for each in sequence.decisions)
 
 
 def test_a_small_pool_and_short_passes_change_no_reply(monkeypatch):
@@ -204,6 +207,24 @@ def test_no_part_reads_a_token_twice(monkeypatch):
     assert trigger == sequence.decisions[-1].at
     assert weaver == inserted[-1].at + sum(latents[:-1]) + sum(latents)
     assert reasoner == len(sequence.tokens) - 1 + sum(latents)
+
+
+def test_one_episodes_insertion_holds_up_no_other(monkeypatch):
+    agent, passes, forward = remembering(memory={"max_inference_aug_num": 0}), [], Runner.forward
+    monkeypatch.setattr(Runner, "max_tokens", 8)
+    monkeypatch.setattr(Runner, "forward", lambda runner, *rest: passes.append(runner) or forward(runner, *rest))
+    agent.logit_mask = (torch.arange(len(agent.tokenizer)) < 4).expand(len(agent.tokenizer), -1)
+    short, long = (Request([{"role": "user", "content": "a " * count}], max_tokens=10) for count in (1, 200))
+
+    async def both():
+        await asyncio.gather(agent.reply(short), agent.reply(long))
+
+    with agent:
+        asyncio.run(both())
+    weaver = passes[0]
+    until_woven = passes[: len(passes) - passes[::-1].index(weaver)]
+    # The short reply was written whole while the weaver read the long prompt.
+    assert len(until_woven) - until_woven.count(weaver) >= 10
 
 
 def test_the_three_parts_share_their_base_weights_and_leave_the_users_model_alone():

@@ -1,6 +1,9 @@
 """The three trainings in the one loop, what they save, and what they refuse."""
 
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import gymnasium
 import pytest
@@ -164,6 +167,7 @@ def test_what_cannot_take_latents_refuses_before_it_starts(tmp_path, model, word
         ({"memory": {}, "interaction": {"trigger_do_sample": True}}, "needs a trigger"),
         ({"memory": {"train": "trigger"}, "interaction": {"trigger_do_sample": False}}, "cannot explore"),
         ({"memory": {"train": "trigger"}, "algorithm": "sft", "data": CHATS}, "use grpo"),
+        ({"memory": {"trigger": True}, "algorithm": "rft"}, "not the trigger's decisions"),
         ({"interaction": {"weaver_do_sample": True}}, r"without \[memory\]"),
     ],
 )
@@ -216,3 +220,10 @@ def test_where_latents_help_at_some_points_and_hurt_at_others_the_trigger_beats_
     rewards = [evaluate(model=model, **options)["reward/mean"] for model in (never, always, trained)]
     print("never, always, trained:", rewards)
     assert rewards[2] > max(rewards[:2]) + 0.25
+
+
+@pytest.mark.slow
+def test_the_benchmark_plays_both_methods():
+    command = [sys.executable, "-m", "benchmarks.memory", "smoke", "--every", "0"]
+    figures = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
+    assert figures["turngym, insertions"] == figures["published, insertions"] > 0
