@@ -97,6 +97,11 @@ def _from_spec(name: str, spec: EnvSpec, arguments: dict[str, Any]) -> Source:
     own = inspect.signature(AsText).parameters
     as_text = {key: arguments.pop(key) for key in arguments.keys() & own} if is_classic else None
     arguments = {**spec.kwargs, **arguments}
+    if is_classic and arguments.get("map_name", "") is None and arguments.get("desc") is None:
+        raise UsageError(
+            f"without a map_name, {name} draws a map that no seed decides, so a group would not share its task; "
+            "examples/frozen_lake.py draws one in reset"
+        )
     check_arguments(factory, arguments, f"env_args of {name}")
     return Source(name, functools.partial(_construct_registered, factory, arguments, spec, as_text), max_steps)
 

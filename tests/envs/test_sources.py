@@ -81,6 +81,7 @@ def test_an_id_works_without_spaces_with_async_methods_finish_and_its_time_limit
         ("broken.py:Game", None, "SyntaxError"),
         ("no_such_module:Game", None, "No module named 'no_such_module'"),
         ("FrozenLak-v1", None, "did you mean 'FrozenLake-v1'"),
+        ("FrozenLake-v1", {"map_name": None}, "would not share its task"),
         (Echo(), None, "is an instance of Echo"),
         (None, None, "set env"),
         ([], None, "one or more environments"),
