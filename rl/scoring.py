@@ -42,21 +42,29 @@ class Scorer:
         self.agent, on_cpu = agent, agent.device.type == "cpu"
         self._most_kept = token_budget or min(_tokens_that_fit(agent), 4096 if on_cpu else 32768)
         self.token_budget = token_budget or min(self._most_kept, 2048 if on_cpu else 32768)
-        self.logit_budget = logit_budget or (1 << 25 if on_cpu else 1 << 28)
+        self.logit_budget = logit_budget or (1 << 26 if on_cpu else 1 << 28)
 
     def split(self, units: Sequence[Sequence[TokenSequence]]) -> list[list[int]]:
         """Deal units (an episode, a pair) into micro-batches, by index. One that is over the budget gets its own."""
-        batches: list[list[int]] = []
-        packed: list[list[int]] = []
-        used = 0
-        for index in sorted(range(len(units)), key=lambda index: [sequence.tokens for sequence in units[index]]):
-            used += self._add(packed, units[index])
-            if not batches or used > self.token_budget:
-                batches.append([])
-                packed = []
-                used = self._add(packed, units[index])
-            batches[-1].append(index)
+        batches, tokens = self._fill(units, self.token_budget)
+        if 1 < len(batches) <= 4:  # as many, but of even size, hold less memory at the peak
+            even, _ = self._fill(units, min(self.token_budget, 1.05 * tokens / len(batches)))
+            return even if len(even) == len(batches) else batches
         return batches
+
+    def _fill(self, units: Sequence[Sequence[TokenSequence]], budget: float) -> tuple[list[list[int]], int]:
+        """Micro-batches filled in prefix order, and the tokens in all of them."""
+        batches: list[list[int]] = []
+        sizes: list[int] = []
+        packed: list[list[int]] = []
+        for index in sorted(range(len(units)), key=lambda index: [sequence.tokens for sequence in units[index]]):
+            added = self._add(packed, units[index])
+            if not batches or sizes[-1] + added > budget:
+                batches, sizes, packed = [*batches, []], [*sizes, 0], []
+                added = self._add(packed, units[index])
+            batches[-1].append(index)
+            sizes[-1] += added
+        return batches, sum(sizes)
 
     def _add(self, packed: list[list[int]], unit: Sequence[TokenSequence]) -> int:
         """Insert a unit into the sorted `packed`, and count the tokens that it adds."""

@@ -63,15 +63,27 @@ def _chunk_scores(
     """[R, H], the row of each target [N], targets [N], each row's legal tokens -> [N, 1 or 2]"""
     if fused and legal[0] is None:
         return network.kernels.scores(network, hidden, targets, temperature)[:, : 1 + entropy]
-    columns, forbidden = (None, None) if legal[0] is None else legal_columns(legal, hidden.device)
-    logits = network.logits(hidden, columns)
-    if temperature != 1:
-        logits = logits / temperature
-    if columns is not None and forbidden is not None:
-        logits, targets = logits.masked_fill(forbidden, -math.inf), torch.searchsorted(columns, targets)
-    logprobs = logits.log_softmax(1)
-    picked = logprobs[rows, targets]
+    if legal[0] is not None:
+        columns, forbidden = legal_columns(legal, hidden.device)
+        logits = network.logits(hidden, columns).masked_fill(forbidden, -math.inf)
+        return _pick(logits, rows, torch.searchsorted(columns, targets), temperature, entropy)
+
+    # Only the raw logits are kept. What follows from them in float32 is made a few rows at a time, within the cache.
+    def finish(raw: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+        return _pick(network.traits.rule(raw.float()), rows, targets, temperature, entropy)
+
+    size = max(1, (1 << 20 if hidden.is_cpu else 1 << 26) // network.vocabulary)
+    sizes = torch.bincount(rows // size).tolist()
+    slices = zip(network.project(hidden).split(size), (rows % size).split(sizes), targets.split(sizes), strict=True)
+    parts: list[Any] = [checkpoint(finish, *tensors, use_reentrant=False) for tensors in slices]
+    return torch.cat(parts)
+
+
+def _pick(logits: Tensor, rows: Tensor, columns: Tensor, temperature: float, entropy: bool) -> Tensor:
+    """[R, C], [N], [N] -> [N, 1 or 2]"""
+    logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(1)
+    picked = logprobs[rows, columns]
     if not entropy:
         return picked[:, None]
-    finite = logprobs if forbidden is None else logprobs.masked_fill(forbidden, 0)
+    finite = logprobs.clamp_min(-1e4)  # so that a forbidden token adds 0, and not 0 * inf
     return torch.stack([picked, -(logprobs.exp() * finite).sum(1)[rows]], 1)

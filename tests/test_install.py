@@ -37,7 +37,18 @@ def test_an_installed_turngym_trains_on_a_users_own_file(source, tmp_path):
     assert run(python, "-c", "import turngym.rl; print(turngym.rl.__file__)", cwd=tmp_path).startswith(str(packages))
 
     shutil.copy(ROOT / "examples/guess_number.py", tmp_path / "mine.py")
-    flags = ["--env", "mine.py:GuessNumber", "--steps", "2", "--groups", "2", "--interaction.max-turns", "3", "--output-dir", "run"]
+    flags = [
+        "--env",
+        "mine.py:GuessNumber",
+        "--steps",
+        "2",
+        "--groups",
+        "2",
+        "--interaction.max-turns",
+        "3",
+        "--output-dir",
+        "run",
+    ]
     run(tmp_path / "venv/bin/turngym", "train", "--model", tiny.folder(tmp_path / "model"), *flags, cwd=tmp_path)
     assert [json.loads(line)["step"] for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()] == [1, 2]
     assert (tmp_path / "run/model/model.safetensors").is_file()
