@@ -52,9 +52,10 @@ def free_memory(device: torch.device) -> int:
 def reuse_freed_memory() -> None:
     """Have glibc keep freed tensors for reuse. By default it unmaps them, and each new one faults page by page."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        trim_threshold, mmap_threshold, arena_max = -1, -3, -8
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_max, 0)
+        # Larger blocks stay out of the heap. An aligned one does not fit the hole that it left, so the heap would grow.
+        mallopt(mmap_threshold, 32 << 20)
         mallopt(trim_threshold, -1)
         mallopt(arena_max, 1)  # so that the trainer's thread can take what the sampler's has freed
 

@@ -61,6 +61,13 @@ class Network:
         self.head: nn.Module = self.model.get_output_embeddings()
         self.vocabulary, self.width = next(p for p in masters(self._output_layer).values()).shape
         self.device: torch.device = masters(self._output_layer)["weight"].device
+        for module in self.model.modules():
+            if (
+                isinstance(module, nn.Embedding)
+                and module.weight is masters(self.head).get("weight")
+                and module.weight.is_cpu
+            ):
+                module.sparse = True  # its few rows are added to the head's gradient, in place of a second whole table
         self.project = self.head.forward
         seen = self._seen = list[Tensor]()
         vocabulary = self.vocabulary
