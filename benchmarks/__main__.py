@@ -17,7 +17,10 @@ SUITES = {
     "offline": [(f"{system}-{kind}", name) for kind, name in OFFLINE.items() for system in ("turngym", "trl")],
     "manager": [],
 }
-DEFAULTS = {"cpu": ["laptop", "unshared", "growth", "offline", "manager"], "cuda": ["game", "tools", "manager"]}
+DEFAULTS = {
+    "cpu": ["laptop", "maze", "search", "unshared", "offline", "growth", "manager"],
+    "cuda": ["game", "tools", "manager"],
+}
 
 
 def main() -> None:
