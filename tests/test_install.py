@@ -52,3 +52,5 @@ def test_an_installed_turngym_trains_on_a_users_own_file(source, tmp_path):
     run(tmp_path / "venv/bin/turngym", "train", "--model", tiny.folder(tmp_path / "model"), *flags, cwd=tmp_path)
     assert [json.loads(line)["step"] for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()] == [1, 2]
     assert (tmp_path / "run/model/model.safetensors").is_file()
+    run(tmp_path / "venv/bin/turngym", "view", "run", "--export", "run.html", cwd=tmp_path)
+    assert "Leon Sorokin" in (tmp_path / "run.html").read_text()  # the chart library's licence

@@ -51,15 +51,15 @@ def mixed():
 FILTERS = [
     ({}, 64),
     ({"first": 2, "last": 3}, 32),
-    ({"low": 0.25}, 32),
     ({"high": 0}, 16),
-    ({"end": "error"}, 16),
-    ({"env": "other", "first": 4}, 8),
+    ({"low": 0.25}, 32),
     ({"text": "néedle's"}, 4),
+    ({"end": "error"}, 16),
     ({"text": "%"}, 4),
+    ({"env": "other", "first": 4}, 8),
     ({"text": "' OR 1 --"}, 0),
 ]
-"""With how many of `mixed()` each matches."""
+"""With how many of `mixed()` each matches. Neighbours differ, so that a stale page cannot pass."""
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ It holds nothing that the files do not, so it may be deleted at any time.
 """
 
 import json
+import operator
 import sqlite3
 import zlib
 from collections.abc import Callable, Mapping
@@ -18,6 +19,7 @@ FILE = ".view-index-1.sqlite"
 """The number is that of the schema."""
 
 _SCHEMA = """
+PRAGMA page_size = 32768;
 PRAGMA mmap_size = 2147418112;
 CREATE TABLE IF NOT EXISTS files (name PRIMARY KEY, stamp, last, stop, checksum, lines, damaged);
 CREATE TABLE IF NOT EXISTS episodes (n INTEGER PRIMARY KEY, file, line, start, split, step, grp, env, reward, ending);
@@ -54,7 +56,7 @@ _CONDITIONS = {
     "high": "reward <= ?",
     "end": "ending = ?",
     "env": "env = ?",
-    "text": "instr((SELECT text FROM texts WHERE texts.n = episodes.n), ?)",
+    "text": "holds((SELECT text FROM texts WHERE texts.n = episodes.n), ?)",
 }
 
 
@@ -155,6 +157,7 @@ class Index:
 def _connect(file: Path | str) -> sqlite3.Connection:
     db = sqlite3.connect(file, timeout=600, isolation_level=None, check_same_thread=False)
     db.executescript(_SCHEMA)
+    db.create_function("holds", 2, operator.contains)  # Twice as fast as SQLite's own instr.
     return db
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import httpx
 import openai
+import psutil
 import pytest
 import tiny
 import training
@@ -198,15 +199,14 @@ def test_a_loop_that_hangs_is_cancelled_and_its_address_closed():
     seen = []
 
     async def play(client, task):
-        await ask(client, user("A"))
         try:
+            await ask(client, user("A"))
             await asyncio.sleep(1000)
         finally:
-            seen.append(str(client.base_url))
+            seen.append(client.base_url.port)
 
     assert rollout(play, None, {"env_timeout": 0.2})[0].end == "timeout"
-    with pytest.raises(httpx.ConnectError):
-        httpx.post(f"{seen[0]}chat/completions", json={}, trust_env=False)
+    assert seen[0] not in [each.laddr.port for each in psutil.Process().net_connections() if each.status == "LISTEN"]
 
 
 def test_a_loop_that_never_asks_or_has_the_wrong_signature_is_told_so():

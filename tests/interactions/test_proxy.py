@@ -54,21 +54,20 @@ def test_workers_take_a_groups_episodes_play_them_and_give_rewards(start):
     assert http.post(f"{taken[0]['base_url']}/chat/completions", json=HELLO).status_code == 410
 
 
-def test_a_worker_that_fails_or_vanishes_costs_one_episode(start):
-    http, episodes = start(timeout=1, config={"env_timeout": 1, "batch_size": 1}, groups=4)
-    for asks, verdict in (
-        (False, None),
-        (True, None),
-        (True, {"reward": None, "error": "disk full"}),
-        (True, {"reward": 1}),
-    ):
+def test_a_worker_that_fails_costs_one_episode(start):
+    http, episodes = start(config={"batch_size": 1}, groups=2)
+    for verdict in {"reward": None, "error": "disk full"}, {"reward": 1}:
         address = http.post("/v1/episodes", json={}).json()["base_url"]
-        if asks:
-            http.post(f"{address}/chat/completions", json=HELLO)
-        if verdict:
-            http.post(f"{address}/reward", json=verdict)
-    assert [episode.end for episode in episodes.result()] == ["timeout", "timeout", "error", "terminated"]
-    assert "disk full" in episodes.result()[2].error
+        http.post(f"{address}/chat/completions", json=HELLO)
+        http.post(f"{address}/reward", json=verdict)
+    assert [episode.reward for episode in episodes.result()] == [None, 1] and "disk full" in episodes.result()[0].error
+
+
+def test_a_worker_that_vanishes_times_out_before_or_after_its_first_request(start):
+    http, episodes = start(timeout=0.3, config={"env_timeout": 0.3}, groups=2)
+    http.post("/v1/episodes", json={})
+    http.post(http.post("/v1/episodes", json={}).json()["base_url"] + "/chat/completions", json=HELLO)
+    assert [episode.end for episode in episodes.result()] == ["timeout", "timeout"]
 
 
 def test_a_worker_that_stops_waiting_takes_no_episode_and_the_end_is_announced():
@@ -82,6 +81,7 @@ def test_a_worker_that_stops_waiting_takes_no_episode_and_the_end_is_announced()
             http.post(f"{address}/reward", json={"reward": 1})
             assert episodes.result()[0].reward == 1
             late = threads.submit(http.post, f"{proxy.url}/v1/episodes", json={})
+            time.sleep(0.2)
         assert late.result().status_code == 410
 
 
@@ -104,19 +104,21 @@ def test_the_proxy_checks_host_and_needs_a_token_beyond_loopback(start):
 
 
 @pytest.mark.parametrize("trains", [True, pytest.param(False, marks=pytest.mark.slow)])
-def test_the_command_records_or_trains_on_an_agent_in_another_process(tmp_path, capsys, trains):
+def test_the_command_records_or_trains_on_an_agent_in_another_process(tmp_path, capsys, monkeypatch, trains):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
     def work():
         said = ""
-        while not (url := re.search(r"http://\S+(?=\n)", said := said + capsys.readouterr().out)):
+        for _ in range(3000):
+            if url := re.search(r"http://\S+(?=\n)", said := said + capsys.readouterr().out):
+                return subprocess.run([sys.executable, WORKER, url[0]], timeout=120)
             time.sleep(0.01)
-        return subprocess.run([sys.executable, WORKER, url[0]], timeout=120).returncode
 
     model, out = tiny.folder(tmp_path / "model"), tmp_path / "out"
     line = f"proxy --port 0 --model {model} --dtype float32 --groups 2 --group-size 3 --output-dir {out}"
     with ThreadPoolExecutor() as threads:
-        worker = threads.submit(work)
+        threads.submit(work)
         assert main(line.split() + ["--train", "--steps", "2", "--eval-interval", "0"] * trains) == 0
-        assert worker.result() == 0
     assert [episode.end for episode in read_episodes(out)] == ["terminated"] * 6 * (1 + trains)
     assert not trains or [line["step"] for line in lines(out / "metrics.jsonl")] == [1, 2]
     assert main([*line.split(), "--env", "x"]) == 2

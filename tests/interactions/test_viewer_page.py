@@ -81,11 +81,10 @@ def test_curves_overlay_runs_follow_them_and_lead_to_their_episodes(page, tmp_pa
 def test_filters_are_links(page, address, tmp_path):
     url = address(write(tmp_path / "run", mixed()))
     for query, count in FILTERS:
-        page.goto(f"{url}#curves")
-        expect(page.locator("figure")).to_have_count(1)
         page.goto(f"{url}#episodes?{urlencode(query)}")
         expect(page.locator("#count")).to_have_text(f"{count} episodes")
     page.get_by_role("searchbox").fill("")
+    expect(page.locator("#count")).to_have_text("64 episodes")
     page.get_by_text("Next").click()
     expect(page.locator("tbody tr")).to_have_count(14)
     page.get_by_label("Ending").select_option("max_turns")

@@ -4,7 +4,7 @@ const COLOURS = ["#3b82f6", "#f59e0b", "#10b981", "#ec4899", "#8b5cf6", "#06b6d4
 const HEADLINE = ["reward/mean", "success/mean", "eval/reward/mean", "entropy", "groups/mixed", "logprob_gap", "loss"];
 const AXIS = {
   stroke: "#858b96",
-  font: "11px system-ui, sans-serif",
+  font: "11px Inter, system-ui, sans-serif",
   grid: { stroke: "#8881", width: 1 },
   ticks: { show: false },
 };
@@ -72,15 +72,23 @@ function chart(key, runs, smoothing, signal) {
 
   function draw() {
     const series = (faint) =>
-      runs.map(({ colour }) => ({ stroke: colour + (faint ? "40" : ""), width: faint ? 1 : 1.75, spanGaps: true,
-        points: { space: 24, size: 5, fill: colour } }));
+      runs.map(({ colour }, run) => ({
+        stroke: colour + (faint ? "40" : ""),
+        width: faint ? 1 : 1.75,
+        spanGaps: true,
+        points: { show: () => !faint && curves()[run][0].length < 12, size: 5, fill: colour },
+      }));
+    const widened = (low, high, by) => (low === high ? [low - by, high + by] : null);
     const options = {
       width: area.clientWidth,
       height: area.clientHeight,
       legend: { show: false },
       padding: [10, 12, 0, 0],
       cursor: { y: false, sync: { key: "step" }, drag: { dist: 6 } },
-      scales: { x: { time: false, range: (_, low, high) => (low === high ? [low - 1, high + 1] : [low, high]) } },
+      scales: {
+        x: { time: false, range: (_, low, high) => widened(low, high, 1) ?? [low, high] },
+        y: { range: (_, low, high) => widened(low, high, Math.abs(low) || 1) ?? uPlot.rangeNum(low, high, 0.1, true) },
+      },
       axes: [{ ...AXIS, size: 26, incrs: STEPS }, { ...AXIS, size: 52, values: (_, ticks) => ticks.map(number) }],
       series: [{}, ...series(smoothing), ...(smoothing ? series(false) : [])],
       hooks: { setCursor: [() => plot && showValues(plot.cursor.idx)], setSelect: [() => (zoomed = true)] },

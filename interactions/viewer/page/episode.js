@@ -21,7 +21,7 @@ function episodeFacts({ reward, end, turns, learned }) {
     learned && fact("advantage", advantageBadge(learned.advantage)),
     fact("ending", end),
     fact("turns", turns),
-    fact("trained", learned?.tokens ? `${count(learned.tokens, "token")} in step ${learned.step}` : "no"),
+    learned && fact("trained", `${count(learned.tokens, "token")} in step ${learned.step}`),
   ];
 }
 
@@ -46,7 +46,7 @@ function conversation(episode, full, skipped = 0) {
         full && infos.map((info) => folded("info", info))),
     ];
   };
-  const lines = episode.lines.filter((line, at) => at >= skipped && (line.text || line.calls.length || line.turns.length));
+  const lines = episode.lines.slice(skipped).filter((line) => line.text || line.calls.length || line.turns.length);
   return [lines.map(message), episode.error && h("pre.error", episode.error)];
 }
 
@@ -57,9 +57,10 @@ async function transcriptView(runs, query) {
 }
 
 async function groupView(runs, { run, split, step, group }) {
-  const { rows } = await call("episodes", { run, split, group, first: step, last: step, sort: "best", limit: MOST_IN_GROUP });
+  const { rows } = await call("episodes", { run, split, group, first: step, last: step, limit: MOST_IN_GROUP });
   if (!rows.length) throw new Error("this run has no such group");
   const episodes = await Promise.all(rows.map((row) => call("episode", placeOf(run, row))));
+  episodes.sort((a, b) => ORDERS.best(a, b) || a.id.localeCompare(b.id, "en", { numeric: true }));
   const rewards = episodes.map((episode) => episode.reward).filter((reward) => reward != null);
   const mean = rewards.length ? rewards.reduce((sum, reward) => sum + reward) / rewards.length : null;
 

@@ -60,7 +60,7 @@ async function listView(runs, query) {
     range("Reward", "low", "high", { step: "any" }),
     menu("Ending", "end", [["", "any"]]),
     menu("Environment", "env", [["", "any"]]),
-    h("label.field.grows", "Text", field("text", "in messages, reasoning, calls and errors", { type: "search" })),
+    h("label.field.grows", "Text", field("text", "anything said", { type: "search" })),
     menu("Order", "sort", Object.keys(ORDERS).map((order) => [order])));
 
   /** Adds options without disturbing a menu that is open. */
