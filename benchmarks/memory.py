@@ -63,8 +63,8 @@ def _generate(agent: Any, prompts: list[list[int]], lengths: list[int], every: i
             cache, counts = None, counts + inserting
         new = slice(None) if cache is None else slice(-1, None)
         given = {"inputs_embeds": inputs[:, new], "attention_mask": mask, "position_ids": _positions(mask)[:, new]}
-        output = agent.model(**given, past_key_values=cache, use_cache=True, logits_to_keep=1)
-        cache, token = output.past_key_values, output.logits[:, -1].float().softmax(1).multinomial(1)
+        output = agent.model(**given, cache=cache, use_cache=True, logits_to_keep=1)
+        cache, token = output.cache, output.logits[:, -1].float().softmax(1).multinomial(1)
         tokens.append(token)
         inputs, mask = torch.cat([inputs, table(token)], 1), torch.cat([mask, torch.ones_like(token)], 1)
         inserting = (token[:, 0] % max(every, 1) == 0) & (counts <= most) & (step + 1 < ends) & bool(every)

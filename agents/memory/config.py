@@ -47,7 +47,8 @@ class MemoryConfig(Settings):
 
     @model_validator(mode="after")
     def _activate_trigger(self) -> Self:
-        self.trigger = self.trigger or self.train == "trigger"
+        if self.train == "trigger":
+            self.trigger = True
         return self
 
     def draws(self, weaver_do_sample: bool | None, trigger_do_sample: bool | None) -> tuple[bool, bool]:
