@@ -80,7 +80,7 @@ def check_memory(config: TrainConfig) -> str | None:
     needed = sum(parameter.nbytes for parameter in everything.parameters()) + 12 * trained
     needed += 0 if config.lora or dtype == torch.float32 else size * dtype.itemsize
     free = free_memory(device)
-    line = f"training {trained / 1e6:,.1f}M of {size / 1e6:,.1f}M weights takes at least {needed / _GIB:.1f} GiB"
+    line = f"training {trained / 1e6:,.1f}M weights takes at least {needed / _GIB:.1f} GiB"
     if needed > free:
         remedies = [
             (not config.lora, f"train adapters with --lora.r 16 (about {size * dtype.itemsize / _GIB * 1.05:.1f} GiB)"),

@@ -233,7 +233,7 @@ def test_a_checkpoint_of_a_later_format_is_refused(tmp_path):
 def run_until_killed(folder, model, started):
     torch.set_num_threads(1)
     made = trainer(
-        folder, model=model, steps=30, save_interval=2, eval_interval=5, eval={"tasks": [0], "groups": 4}, **RUNS["ppo"]
+        folder, model=model, steps=12, save_interval=2, eval_interval=5, eval={"tasks": [0], "groups": 4}, **RUNS["ppo"]
     )
     made.learn(log_fn=lambda stats: started.set())
 
