@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import json
-from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 _SCRIPTS = "uplot/uPlot.iife.min.js", "base.js", "curves.js", "list.js", "episode.js", "main.js"
@@ -11,7 +11,7 @@ _STYLES = "uplot/uPlot.min.css", "style.css"
 
 
 def _read(*names: str) -> str:
-    return "\n".join((files(__package__) / "page" / name).read_text(encoding="utf-8") for name in names)
+    return "\n".join((Path(__file__).parent / "page" / name).read_text(encoding="utf-8") for name in names)
 
 
 def assemble(data: Any = None) -> str:
