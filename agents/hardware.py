@@ -1,8 +1,6 @@
 """What the machine offers: a device, a precision that is fast on it, and memory."""
 
-import ctypes
 import os
-import platform
 import time
 from contextlib import suppress
 from functools import cache
@@ -46,18 +44,6 @@ def free_memory(device: torch.device) -> int:
     with suppress(OSError, ValueError):  # a container's limit, if there is one
         free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
     return free
-
-
-@cache
-def reuse_freed_memory() -> None:
-    """Have glibc keep freed tensors for reuse. By default it unmaps them, and each new one faults page by page."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, arena_max = -1, -3, -8
-        mallopt = ctypes.CDLL(None).mallopt
-        # Larger blocks stay out of the heap. An aligned one does not fit the hole that it left, so the heap would grow.
-        mallopt(mmap_threshold, 32 << 20)
-        mallopt(trim_threshold, -1)
-        mallopt(arena_max, 1)  # so that the trainer's thread can take what the sampler's has freed
 
 
 class CoreShare:

@@ -10,7 +10,7 @@ from .chat import Chat
 from .cuda import kernels_for
 from .drawing import Guide
 from .engine import Engine, Stepper
-from .hardware import free_memory, reuse_freed_memory
+from .hardware import free_memory
 from .network import Network
 from .plain import PlainStepper
 from .probe import probe
@@ -31,7 +31,6 @@ class ModelAgent(TokenAgent):
         plain: bool = False,
         pool_tokens: int | None = None,
     ) -> None:
-        reuse_freed_memory()
         self.model = model
         """The stock model. It holds the master weights, which an optimizer may step between rollouts."""
         self.dtype, self.memory_fraction, self.pool_tokens = dtype, memory_fraction, pool_tokens
@@ -70,9 +69,16 @@ class ModelAgent(TokenAgent):
         network = self.network(frozen=True)
         if not self.fast:
             return PlainStepper(network, self.traits.cached, self.guide)
-        fits = int(free_memory(self.device) * self.memory_fraction) // (self.traits.slot_size * self.dtype.itemsize)
-        runner = network.kernels.runner if network.kernels else Runner
-        return Scheduler(runner(network, self.pool_tokens or min(max(fits, _FEWEST_SLOTS), _MOST_SLOTS)), self.guide)
+        return Scheduler(self._runner(network, self._slots(self.traits.slot_size)), self.guide)
+
+    def _slots(self, slot_size: int) -> int:
+        """The capacity of a pool that keeps this many numbers for each token."""
+        fits = int(free_memory(self.device) * self.memory_fraction) // (slot_size * self.dtype.itemsize)
+        return self.pool_tokens or min(max(fits, _FEWEST_SLOTS), _MOST_SLOTS)
+
+    @staticmethod
+    def _runner(network: Network, slots: int) -> Runner:
+        return (network.kernels.runner if network.kernels else Runner)(network, slots)
 
     def _stamp(self) -> Callable[[], object]:
         weights = [weight for weight in self.model.parameters() if weight.requires_grad]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .frozen import freeze
 from .hardware import core_share
+from .heap import heap
 from .view import masters, view
 
 
@@ -87,6 +88,8 @@ class Network:
         if self.device.type == "cpu":
             core_share()()
         output = self.model(**inputs)
+        if self.device.type == "cpu":
+            heap().bound()
         return self._seen.pop(), output
 
     def logits(self, hidden: Tensor, columns: Tensor | None = None) -> Tensor:

@@ -60,8 +60,11 @@ class Scorer:
         for index in sorted(range(len(units)), key=lambda index: [sequence.tokens for sequence in units[index]]):
             added = self._add(packed, units[index])
             if not batches or sizes[-1] + added > budget:
-                batches, sizes, packed = [*batches, []], [*sizes, 0], []
-                added = self._add(packed, units[index])
+                afresh: list[list[int]] = []
+                alone = self._add(afresh, units[index])
+                # A cut computes the shared prefix again, so under a long prompt a batch may grow past the budget.
+                if not batches or sizes[-1] + added > min(3 * (alone - added), 4 * self.token_budget):
+                    batches, sizes, packed, added = [*batches, []], [*sizes, 0], afresh, alone
             batches[-1].append(index)
             sizes[-1] += added
         return batches, sum(sizes)
