@@ -10,10 +10,8 @@ from pydantic import ValidationError
 
 from ...envs import UsageError, name_of
 from ..engine import Engine, Stepper
-from ..hardware import free_memory
-from ..model_agent import _MOST_SLOTS, ModelAgent
+from ..model_agent import ModelAgent
 from ..network import Network
-from ..runner import Runner
 from ..token_agent import TokenAgent
 from ..types import Reply, Request
 from ..view import masters
@@ -59,13 +57,8 @@ class MemoryAgent(ModelAgent):
         for part in self.hosts.keys() - networks.keys():
             networks[part] = self.hosts[part].network(getattr(self.memory, part).lm, frozen=True)
         _share_packed_weights(list(networks.values()))
-        slot_size = sum(host.traits.slot_size for host in self.hosts.values()) * self.dtype.itemsize
-        slots = self.pool_tokens or min(int(free_memory(self.device) * self.memory_fraction) // slot_size, _MOST_SLOTS)
-
-        def start(network: Network) -> Runner:
-            return (network.kernels.runner if network.kernels else Runner)(network, slots)
-
-        return MemoryStepper(self.memory, self.points, networks, start, self.guide)
+        slots = self._slots(sum(host.traits.slot_size for host in self.hosts.values()))
+        return MemoryStepper(self.memory, self.points, networks, partial(self._runner, slots=slots), self.guide)
 
     def _stamp(self) -> Callable[[], object]:
         weights = list(self.memory.own().values())
@@ -88,7 +81,7 @@ def with_memory(model: Any, tokenizer: Any, settings: Any, seed: int, load: Call
         first = error.errors()[0]
         raise UsageError(f"{'.'.join(map(str, ('memory', *first['loc'])))}: {first['msg']}") from None
     if isinstance(model, MemoryAgent):
-        if config != model.memory_config:
+        if dict(config) != dict(model.memory_config):
             raise UsageError("this agent has a memory with other settings: save it, and give its folder as the model")
         return model
     weights = config.weights

@@ -13,6 +13,7 @@ import training
 from safetensors.torch import load_file
 
 from turngym.agents import ScriptedAgent, load_agent
+from turngym.cli.main import main
 from turngym.envs import UsageError
 from turngym.interactions import InteractionConfig, InteractionManager, read_episodes
 from turngym.rl import RolloutConfig, TrainConfig, evaluate
@@ -113,6 +114,37 @@ def test_the_model_folder_is_small_and_opens_as_the_agent_that_was_trained(tmp_p
     (folder / "memory.json").write_text(json.dumps({"format": 2}))
     with pytest.raises(UsageError, match="format is 2"):
         load_agent(folder)
+
+
+def test_a_live_agent_is_trained_in_place_in_bfloat16_and_its_memory_opens_beside_its_model(tmp_path):
+    words = training.tokenizer()
+    model = tiny.model(tokenizer=words)
+    agent = load_agent(model, words, dtype="bfloat16", memory=SMALL)
+    trainer = training.trainer(tmp_path, model=agent, env=Uneven, groups=1, steps=1)
+    (line,) = trainer.learn()
+    assert trainer.agent is agent and line["grad_norm"] > 0 and line["logprob_gap"] < 0.01
+    with pytest.raises(UsageError, match="names no reasoner"):
+        load_agent(tmp_path / "model")
+    opened = load_agent(model, words, memory={"weights": tmp_path / "model"})
+    torch.testing.assert_close(opened.memory.own(), own(trainer), atol=0, rtol=0)
+
+
+def test_the_commands_take_memory_from_a_section_a_flag_or_a_saved_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny.folder("base", tokenizer=training.tokenizer())
+    Path("run.toml").write_text(
+        'model = "base"\nenv = "training:Repeat"\ngroups = 1\nsteps = 1\neval_interval = 0\n'
+        "[interaction]\nmax_response_length = 1\n[eval]\ngroups = 2\n[memory]"
+    )
+    for folder, command in {
+        "one": "train run.toml",
+        "two": "train run.toml --model one/model --memory.train trigger",
+        "evaluated": "eval run.toml --model two/model",
+        "played": "rollout --model two/model --env training:Repeat --groups 1 --interaction.max-response-length 1",
+    }.items():
+        assert not main([*command.split(), "--output-dir", folder])
+        decisions = [each for episode in read_episodes(folder) for s in episode.sequences for each in s.decisions]
+        assert {each.logprob is None for each in decisions} == {folder == "one"}
 
 
 @pytest.mark.parametrize(
