@@ -53,21 +53,23 @@ class CoreShare:
     """
 
     def __init__(self) -> None:
-        self._threads = self._most = torch.get_num_threads()
+        self._threads = self._lately = self._most = torch.get_num_threads()
         self._sample = self._read()
 
     def _read(self) -> tuple[float, float]:
         """The time, and the core-seconds that this process has used or that nobody has."""
         cores = psutil.cpu_times(percpu=True)
         allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(cores))
-        idle = sum(core.idle + getattr(core, "iowait", 0) for index, core in enumerate(cores) if index in allowed)
+        kinds = "idle", "iowait", "steal"  # a hypervisor takes its share however few threads there are
+        idle = sum(getattr(core, kind, 0) for index, core in enumerate(cores) if index in allowed for kind in kinds)
         return time.monotonic(), time.process_time() + idle
 
     def __call__(self) -> None:
         if time.monotonic() - self._sample[0] > 0.5:
             before, self._sample = self._sample, self._read()
             free = (self._sample[1] - before[1]) / (self._sample[0] - before[0])
-            self._threads = max(1, min(self._most, int(free + 0.35)))
+            now = max(1, min(self._most, int(free + 0.35)))
+            self._threads, self._lately = max(now, self._lately), now  # one busy moment is no reason to give way
         if self._threads != torch.get_num_threads():  # each thread has a setting of its own
             torch.set_num_threads(self._threads)
 

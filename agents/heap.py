@@ -6,27 +6,42 @@ from functools import cache
 
 import psutil
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
+_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
+_SLACK = 1.5 * 2**30
+"""For libraries, and for what a backward pass holds beyond the forward pass."""
+
+
+class _Usage(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _fields_ = (("before", ctypes.c_size_t * 7), ("in_use", ctypes.c_size_t), ("after", ctypes.c_size_t * 2))
 
 
 class Heap:
     def __init__(self) -> None:
-        self._libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-        self._limit = 0.0
+        libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+        self._libc, self._limit = libc if hasattr(libc, "mallinfo2") else None, 0.0
         if self._libc:
-            # Larger blocks stay out of the heap: an aligned one does not fit the hole that it left.
-            self._libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
+            self._libc.mallinfo2.restype = _Usage
+            self._libc.mallopt(_MMAP_MAX, 0)
             self._libc.mallopt(_TRIM_THRESHOLD, -1)
             self._libc.mallopt(_ARENA_MAX, 1)  # so that the trainer's thread can take what the sampler's has freed
 
-    def bound(self) -> None:
-        """Give back the holes that tensors of ever new sizes leave, once they are a seventh of the most ever in use.
+    def bound(self, training: bool) -> None:
+        """Give back the heap's holes once the process holds much more than was ever in use at one time.
 
-        Call it after a forward pass. The activations are alive then, so what is free is waste.
+        An aligned block does not fit the hole that it left, so the heap would otherwise grow at every step. Call this
+        after a forward pass, when the activations are alive.
         """
-        if self._libc and psutil.Process().memory_info().rss > self._limit:
-            self._libc.malloc_trim(0)
-            self._limit = max(self._limit, psutil.Process().memory_info().rss * 8 / 7)
+        if self._libc and (training or _resident() > self._limit):
+            self._limit = max(self._limit, 1.15 * self._libc.mallinfo2().in_use + _SLACK)
+            if _resident() > self._limit:
+                self._libc.malloc_trim(0)
+                self._limit = max(self._limit, _resident() + _SLACK / 2)
+
+
+def _resident() -> int:
+    return psutil.Process().memory_info().rss
 
 
 @cache

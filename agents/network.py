@@ -89,7 +89,7 @@ class Network:
             core_share()()
         output = self.model(**inputs)
         if self.device.type == "cpu":
-            heap().bound()
+            heap().bound(torch.is_grad_enabled())
         return self._seen.pop(), output
 
     def logits(self, hidden: Tensor, columns: Tensor | None = None) -> Tensor:
