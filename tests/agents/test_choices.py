@@ -110,9 +110,7 @@ def test_a_pick_stays_in_the_history_of_a_model_that_reasons(free):
 def test_free_text_and_picks_score_as_they_were_sampled(wordy):
     offer = {"choices": ["a", "b c", "b d"], "choices_after": "f"}
     episodes = play(wordy, 24, ("a", offer), ("b", offer), "c", max_response_length=5)
-    assert any(
-        sequence.mask[-1] and sequence.tokens[-1] in wordy.chat.end_ids for e in episodes for sequence in e.sequences
-    )
+    assert any(len(episode.sequences) > 1 for episode in episodes)  # some ended their turn before the marker
     assert_scores_as_sampled(wordy, episodes)
 
 

@@ -148,7 +148,7 @@ def test_content_that_spells_control_tokens_stays_text(name):
     for config in ({}, {"history_turns": 1}):  # the first extends sequences where it can, and the second never does
         hostile, clean = last_context(everything, spelled, **config), last_context("Text", "Text", **config)
         assert [token for token in hostile if token in controls] == [token for token in clean if token in controls]
-        assert chat.decode(hostile).count(everything) >= 2
+        assert chat.decode(hostile).replace("< |", "<|").count(everything) >= 2  # some templates add that space
 
 
 @every_template

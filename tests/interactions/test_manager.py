@@ -216,14 +216,13 @@ def test_rollouts_work_inside_a_running_loop_and_side_by_side(agent):
 
 
 def test_iter_rollout_holds_only_the_episodes_in_flight():
-    alive, most = [], 0
-    for episode in manager_of(batch_size=4).iter_rollout(Watched, groups=10**9, group_reward=lambda group: [0]):
-        alive.append(weakref.ref(episode.turns[-1].info["marker"]))
+    most = 0
+    for count, _ in enumerate(manager_of(batch_size=4).iter_rollout(Watched, groups=10**9)):
         most = max(most, len(Watched.markers))
-        time.sleep(0.2 if len(alive) == 1 else 0)  # a slow consumer holds the producer back
-        if len(alive) == 300:
+        time.sleep(0 if count else 0.2)  # a slow consumer holds the producer back
+        if count == 300:
             break
-    assert most <= 3 * 16
+    assert 3 <= most <= 3 * 16
 
 
 class Marker:
