@@ -7,7 +7,7 @@ import tiny
 import torch
 from games import Chatter
 
-from turngym.agents import load_agent
+from turngym.agents import TokenSequence, load_agent
 from turngym.interactions import InteractionConfig, InteractionManager
 from turngym.rl.scoring import Scorer, score
 
@@ -164,3 +164,20 @@ def test_a_live_model_stays_as_it_was():
     assert torch.equal(model(ids).logits, before[0])
     assert model.config._attn_implementation == before[1]
     assert torch.equal(model.generate(ids, max_new_tokens=4), before[2])
+
+
+def test_a_prompt_longer_than_the_token_budget_is_still_shared():
+    sequences = [TokenSequence([5] * 300 + [last, 7], [0] * 300 + [1, 1]) for last in range(16)]
+    assert len(Scorer(tiny.agent(), token_budget=256).split([[sequence] for sequence in sequences])) == 1
+
+
+def test_attention_scores_too_large_for_bfloat16_are_kept_in_float32():
+    model = tiny.model("gpt2", **SHARP)
+    attention = model.transformer.h[0].attn.c_attn
+    # The first query and key dimension of each head is constant, and adds the same large amount to every score.
+    attention.weight.data[:, 0:64:8], attention.bias.data[0:64:8] = 0, 64
+    agent = load_agent(model, tiny.tokenizer(), dtype="bfloat16")
+    sequences = [s for episode in play(agent) for s in episode.sequences]
+    expected = torch.cat([stock_logprobs(stock_copy(agent), sequence) for sequence in sequences])
+    assert (sampled(sequences) - expected).abs().mean() < 0.03
+    assert (Scorer(agent)(sequences).logprobs - expected).abs().mean() < 0.03
