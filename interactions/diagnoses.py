@@ -26,8 +26,12 @@ def diagnose(history: Sequence[Stats]) -> dict[str, str]:
         found["Most replies are cut"] = (
             "Raise interaction.max_response_length, ask for short answers, or turn reasoning off."
         )
-    highest = max((stats.get("entropy") or 0 for stats in history), default=0)
-    if not solved and lately("entropy", lambda entropy: entropy < min(0.05, highest / 10)):
+    entropies = (stats.get("entropy") or 0 for stats in history)
+    if (
+        not solved
+        and lately("entropy", lambda entropy: entropy < 0.05)
+        and max(entropies) > 10 * (history[-1].get("entropy") or 0)
+    ):
         found["Entropy has collapsed"] = (
             "The policy no longer explores. Start again with a lower optimizer.lr or a higher algorithm.entropy_coef."
         )

@@ -296,3 +296,22 @@ def test_the_example_is_won_by_bisection():
         return str(4 + sum((2 >> at) * (1 if hint == "Higher." else -1) for at, hint in enumerate(hints)))
 
     assert all(episode.success for episode in rollout(EXAMPLE, ScriptedAgent(bisect), groups=8))
+
+
+@pytest.mark.slow
+def test_the_example_learns_its_game(tmp_path):
+    words = "1 2 3 4 5 6 7 Guess my number, from to 7. Higher. Lower."
+    training.trainer(
+        tmp_path,
+        shape={"hidden_size": 64, "intermediate_size": 128, "initializer_range": 0.1},
+        tokenizer=tiny.tokenizer(words.split(), template=None),
+        env=EXAMPLE,
+        steps=30,
+        groups=16,
+        eval_interval=30,
+        eval={"groups": 256},
+        algorithm={"name": "grpo", "entropy_coef": 0.05, "epochs": 3},
+    ).learn()
+    before, after = (line["success/mean"] for line in training.lines(tmp_path / "evaluations.jsonl"))
+    print(f"wins: {before:.1%}, then {after:.1%}")
+    assert before < 0.45 and after > 0.65

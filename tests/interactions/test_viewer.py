@@ -59,6 +59,15 @@ def test_damaged_lines_are_counted_and_a_half_written_metric_is_passed_over(tmp_
         assert call("curves")["curves"] == {"loss": [[1], [2]]}
 
 
+def test_files_that_a_windows_editor_saved_read_the_same(tmp_path):
+    write(tmp_path, mixed(), [{"step": 1, "loss": 2}])
+    for file in tmp_path.rglob("*.jsonl"):
+        file.write_text(file.read_text().rstrip(), encoding="utf-8-sig", newline="\r\n")
+    with calling(tmp_path) as call:
+        assert (call("runs")["count"], call("episode", **FIRST)["id"]) == (64, "1-0-0")
+        assert call("curves")["curves"] == {"loss": [[1], [2]]}
+
+
 def test_only_the_first_opening_indexes_and_a_broken_index_does_no_harm(tmp_path):
     def opened():
         heard = []
