@@ -9,6 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, PreTrainedModel
 
 from ..envs import UsageError
+from .api import ApiAgent, is_api
 from .chat import Chat
 from .engine import Engine
 from .generating import GenerateStepper
@@ -33,14 +34,20 @@ def load_agent(
     pool_tokens: int | None = None,
     memory: Any = None,
     seed: int = 0,
+    base_url: str | None = None,
+    api_key_env: str | None = None,
+    max_requests: int = 32,
 ) -> Any:
-    """An agent from a hub name, a folder, a live model, or any object with MemGen's `generate`.
+    """An agent from a hub name, a folder, a live model, any object with MemGen's `generate`, or "openai:NAME".
 
     `dtype` is the precision of computation. Weights that are loaded to be `trainable` are kept in float32 beside that;
     a live model keeps its own, and its device unless one is named. `plain` passes over the fast path, and
     `pool_tokens` sets the size of its pool, which otherwise takes `memory_fraction` of the free memory.
     `memory` holds the settings of a latent memory, whose new weights come from `seed`; a saved one's folder needs none.
+    An API is asked at `base_url`, `max_requests` at a time, with the key in the environment variable `api_key_env`.
     """
+    if is_api(model) and memory is None:
+        return ApiAgent(model, base_url, api_key_env, max_requests)
     if not 0 < memory_fraction <= 1:
         raise UsageError(f"memory_fraction must be above 0 and at most 1, not {memory_fraction}")
     if (memory := memory_settings(model, memory)) is not None:

@@ -25,10 +25,12 @@ class Turn:
     """Whether `max_obs_length` cut the observation that followed."""
     message: int | None = None
     """Where the reply stands in the episode's `messages`."""
+    usage: tuple[int, int] = (0, 0)
+    """How many tokens the agent read and wrote, if it says."""
 
     @classmethod
     def of(cls, action: Action, state: str = "") -> Self:
-        return cls(str(action), 0.0, action.stop, {}, action.reasoning, action.tool_calls, state)
+        return cls(str(action), 0.0, action.stop, {}, action.reasoning, action.tool_calls, state, usage=action.usage)
 
 
 @dataclass(slots=True)

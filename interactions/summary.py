@@ -37,7 +37,11 @@ class Summary:
         self._says_success = self._says_success or episode.success is not None
         turns = episode.turns
         self._count("turns/mean", len(turns))
-        self._count("tokens/sampled", sum(sum(sequence.mask) for sequence in episode.sequences))
+        sampled = sum(sum(sequence.mask) for sequence in episode.sequences)
+        if not episode.sequences and (read := sum(turn.usage[0] for turn in turns)):  # an API's counts
+            self._count("tokens/read", read)
+            sampled = sum(turn.usage[1] for turn in turns)
+        self._count("tokens/sampled", sampled)
         self._count("cut/replies", sum(turn.stop == "length" for turn in turns), len(turns))
         self._count("cut/observations", sum(turn.observation_cut for turn in turns), len(turns))
 
