@@ -17,6 +17,7 @@ from .host import CLOSE_TIMEOUT, Hosts, LocalHosts, check_methods
 from .instance import Instance, Mailbox
 from .loading import name_of, suggestion
 from .process_host import ProcessHosts
+from .ray_host import RayHosts
 from .sources import Source, resolve
 from .task_env import one_turn
 from .tasks import hold_out, load_tasks
@@ -24,7 +25,7 @@ from .tasks import hold_out, load_tasks
 Isolation = Literal["thread", "process", "ray"]
 
 
-_ISOLATIONS: dict[str, Callable[[Source], Hosts]] = {"thread": LocalHosts, "process": ProcessHosts}
+_ISOLATIONS: dict[str, Callable[[Source], Hosts]] = {"thread": LocalHosts, "process": ProcessHosts, "ray": RayHosts}
 
 
 @dataclass

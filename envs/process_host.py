@@ -70,14 +70,14 @@ def _serve(source: Source, connection: Connection) -> None:
                 answer = getattr(host, request[0])(*request[1:])
             except (Exception, SystemExit) as error:
                 answer = failure(source.name, request[0], error)
-            connection.send_bytes(_pickled(answer))
+            connection.send_bytes(pickled(answer))
     try:
         host.close()
     except Exception as error:
         print(failure(source.name, "close", error), f"(in process {os.getpid()})", file=sys.stderr)
 
 
-def _pickled(answer: Any) -> bytes:
+def pickled(answer: Any) -> bytes:
     try:
         return cloudpickle.dumps(answer)
     except Exception:
