@@ -3,6 +3,8 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python .venv $(addprefix --find-links ,$(PIP_FIND_LINKS)) $(TORCH) -e .
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+APT = { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq $(1); }
 
 .PHONY: demo test test-all lint bench
 
@@ -12,7 +14,7 @@ demo: .venv/core
 test: .venv/dev
 	$(BIN)/pytest -m "not slow" $(ARGS)
 
-test-all: .venv/dev
+test-all: .venv/services
 	$(BIN)/pytest $(ARGS)
 
 lint: .venv/dev
@@ -33,4 +35,12 @@ $(BIN)/uv:
 
 .venv/dev: pyproject.toml | $(BIN)/uv
 	$(INSTALL) --group dev
+	touch $@
+
+# The slow tests start and stop these themselves. vLLM gets the venv that the benchmarks use.
+.venv/services: .venv/dev
+	$(INSTALL) --group services
+	$(BIN)/python -c "from benchmarks.processes import vllm_python; vllm_python('cpu')"
+	{ command -v initdb || ls /usr/lib/postgresql/*/bin/initdb; } >/dev/null 2>&1 || $(call APT,postgresql)
+	command -v bwrap >/dev/null || $(call APT,bubblewrap)
 	touch $@

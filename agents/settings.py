@@ -3,7 +3,7 @@
 import difflib
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 
 class Settings(BaseModel):
@@ -19,3 +19,14 @@ class Settings(BaseModel):
                 nearest = difflib.get_close_matches(key, cls.model_fields, n=1)
                 raise ValueError(f"unknown key {key!r}" + (f"; did you mean {nearest[0]!r}?" if nearest else ""))
         return values
+
+
+def explained(error: ValidationError) -> str:
+    """The first mistake, in a line."""
+    first = error.errors()[0]
+    key = ".".join(part for part in first["loc"][:2] if isinstance(part, str))
+    if first["type"] == "missing":
+        return f"{key} is not set"
+    if first["type"] == "value_error":
+        return (f"[{key}] " if key else "") + str(first.get("ctx", {})["error"])
+    return f"{key}: {first['msg'].replace('Input should', 'must')}, not {first['input']!r}"

@@ -30,7 +30,7 @@ def result_of(module: str, *arguments: object, python: object = sys.executable, 
     return json.loads(next(line for line in reversed(lines) if line.startswith('{"')))
 
 
-def _vllm_python(device: str) -> Path:
+def vllm_python(device: str) -> Path:
     """vLLM pins its own torch and transformers, so it gets a venv. Its makers publish no CPU build on PyPI."""
     python, uv, ready = VLLM_HOME / "bin" / "python", Path(sys.executable).with_name("uv"), VLLM_HOME / device
     if not ready.exists():
@@ -48,7 +48,7 @@ def _vllm_python(device: str) -> Path:
 def measure(system: str, workload: str, machine: dict, repeats: int) -> dict:
     python, environment, on_cpu = Path(sys.executable), {}, machine["device"] == "cpu"
     if system == "vllm":
-        python = _vllm_python(machine["device"])
+        python = vllm_python(machine["device"])
         environment = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
         if on_cpu:  # by default it leaves a core to a server, and there is none here
             threads = {"OMP_NUM_THREADS": str(machine["threads"]), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}

@@ -8,7 +8,7 @@ from cyclopts import App, CycloptsError
 
 from ..envs import EnvError, UsageError, printable
 from ..rl.config import RolloutConfig, TrainConfig
-from . import env_commands, run_commands, view_commands
+from . import env_commands, run_commands, sweep_command, view_commands
 from .flags import with_flags
 
 app = App(
@@ -26,6 +26,7 @@ app.command(env_commands.play, sort_key=4)
 app.command(env_commands.serve_env, sort_key=5)
 app.command(view_commands.view, sort_key=6)
 app.command(with_flags(view_commands.ProxyConfig, view_commands.proxy), name="proxy", sort_key=7)
+app.command(sweep_command.sweep, sort_key=8)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

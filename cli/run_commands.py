@@ -9,7 +9,7 @@ from ..interactions import Summary
 from ..rl.config import RolloutConfig, TrainConfig
 from ..rl.config_files import merged, without_training
 from ..rl.evaluation import evaluator_for, load_policy
-from ..rl.observers import by_variant, headline
+from ..rl.observers import Printer, by_variant, headline
 from ..rl.play import Player, agent_for, check_sources
 from ..rl.registry import TRAINERS
 from ..rl.run_folder import RunFolder, make_folder, new_folder, require_unused, step_of
@@ -21,19 +21,25 @@ from .panel import Terminal
 def train(settings: Values, flags: Values) -> None:
     """Train a model. The same command resumes a run that was stopped."""
     config = TrainConfig(**merged(settings, flags))
+    if config.mode == "bench":
+        return _bench(config)
     if (folder := RunFolder(config)).finished:
         return say(f"This run has finished; its model is in {folder.path / 'model'}. Raise --steps to go on.")
     check_sources(config)
     _quieten()
+    if config.mode == "explore":
+        return _explore(config)
     trainer = TRAINERS[config.trainer](config)
     trainer.observers[0] = Terminal()
     try:
         trainer.learn()
-    except (KeyboardInterrupt, EnvError):
-        if saved := trainer.folder.checkpoints():
+    except (KeyboardInterrupt, EnvError, ConnectionError):
+        if trainer.ranks.leads and (saved := trainer.folder.checkpoints()):
             again = "The same command" if config.output_dir else f"`turngym train {trainer.folder.path}/config.toml`"
             say(f"Stopped. {again} resumes from {saved[-1]}.")
         raise
+    if not trainer.ranks.leads:
+        return None
     path = trainer.folder.path
     files = sorted(path.glob("episodes/*.jsonl"), key=step_of) or sorted(
         path.glob("eval/episodes/*.jsonl"), key=step_of
@@ -45,6 +51,22 @@ def train(settings: Values, flags: Values) -> None:
     say(f"The model is in {path / 'model'}.")
     if (best := trainer.folder.best_checkpoint()) and step_of(best) != trainer.progress.step:
         say(f"{best} scored better, and opens as a model too.")
+
+
+def _explore(config: TrainConfig) -> None:
+    from ..rl.modes import explore
+
+    def show(stats: dict[str, float]) -> None:
+        say("  ".join([f"{stats['groups']} groups by the weights of step {stats['version']}", *headline(stats)]))
+
+    show_endings(explore(config, log_fn=show))
+
+
+def _bench(config: TrainConfig) -> None:
+    from ..rl.modes import bench
+
+    _quieten()
+    bench(config, Printer().evaluated)
 
 
 def rollout(settings: Values, flags: Values) -> None:

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from .config import TrainConfig as TrainConfig
     from .config_files import read_settings as read_settings
     from .evaluation import evaluate as evaluate
+    from .modes import bench as bench
+    from .modes import explore as explore
     from .observers import Observer as Observer
     from .registry import register_advantage as register_advantage
     from .registry import register_loss as register_loss
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from .scoring import score as score
     from .shortcut import train as train
     from .strategies import SampleStrategy as SampleStrategy
+    from .sweeps import sweep as sweep
     from .trainer import Trainer as Trainer
 
 _EXPORTS = {
@@ -29,11 +32,13 @@ _EXPORTS = {
     "config": ("AlgorithmConfig", "RolloutConfig", "TrainConfig"),
     "config_files": ("read_settings",),
     "evaluation": ("evaluate",),
+    "modes": ("bench", "explore"),
     "observers": ("Observer",),
     "registry": ("register_advantage", "register_loss", "register_sample_strategy", "register_trainer"),
     "scoring": ("score",),
     "shortcut": ("train",),
     "strategies": ("SampleStrategy",),
+    "sweeps": ("sweep",),
     "trainer": ("Trainer",),
 }
 

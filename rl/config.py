@@ -20,13 +20,16 @@ from pydantic import (
 )
 from pydantic.fields import FieldInfo
 
+from ..agents.connections import checked_address
 from ..agents.memory.config import MemoryConfig, memory_settings
+from ..agents.settings import explained
 from ..envs import Isolation, UsageError
 from ..envs.loading import load_module, suggestion
 from ..interactions.config import InteractionConfig, Settings
 from .algorithms import Algorithm
 from .memory_checks import check_playing, check_training
 from .registry import ADVANTAGES, ALGORITHMS, LOSSES, SAMPLE_STRATEGIES
+from .scale_config import BufferConfig, VllmConfig, check_backend, check_scale
 
 Estimator = Literal["none", "k1", "k2", "k3", "abs"]
 Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
@@ -64,7 +67,7 @@ class AlgorithmConfig(Settings):
     clip_ratio_c: float = Field(default=3.0, ge=0)
     """Cap on the ratio where the advantage is negative; 0 is none."""
     importance_sampling: Literal["auto", "none", "token", "sequence"] = "auto"
-    """Correct for the sampler's policy. auto is token when an episode is stale, and none otherwise."""
+    """Correct for the sampler's policy. auto is token for episodes that are stale or from vLLM, else none."""
     importance_threshold: float = Field(default=2.0, gt=0)
     """Cap on that correction."""
     kl_loss_fn: Estimator = "none"
@@ -135,7 +138,7 @@ class AlgorithmConfig(Settings):
     """ilql: weight of the conservative term."""
     awac_scale: float = Field(default=1.0, ge=0)
     """ilql: weight of cloning."""
-    alpha: Fraction = 0.001
+    alpha: Fraction = 0.1
     """ilql: how far the target heads move at each sync."""
     steps_for_target_q_sync: int = Field(default=5, ge=1)
     """ilql: optimizer steps between syncs."""
@@ -230,7 +233,7 @@ class EvalConfig(Settings):
     """Sample from the likeliest tokens that make up this much probability."""
     top_k: NonNegativeInt | list[NonNegativeInt] | None = None
     """Sample from this many of the likeliest tokens; 20 for ilql if unset."""
-    beta: float | list[float] = 1.0
+    beta: float | list[float] = 4.0
     """ilql: how strongly the Q heads steer sampling."""
 
 
@@ -238,7 +241,7 @@ class RolloutConfig(Settings):
     """Who plays what: all that `turngym rollout` and `turngym eval` need."""
 
     model: Any
-    """A hub name or a folder."""
+    """A hub name or a folder; for rollouts and evaluation also openai:NAME."""
     tokenizer: Any = None
     """A hub name or a folder, if not the model's own."""
     env: Any = None
@@ -273,10 +276,19 @@ class RolloutConfig(Settings):
     """A Jinja template in place of the model's."""
     chat_template_kwargs: dict[str, Any] = Field(default={})
     """Variables for the template, such as enable_thinking."""
+    base_url: Annotated[str, AfterValidator(lambda url: checked_address(url, "it"))] | None = None
+    """For openai:NAME: the address of an OpenAI-compatible API, up to /v1; OpenAI's own if unset."""
+    api_key_env: str | None = None
+    """The environment variable that holds its key; OPENAI_API_KEY for OpenAI's own."""
+    max_requests: int = Field(default=32, ge=1)
+    """Most requests to it at a time."""
+    backend: Literal["builtin", "vllm"] = "builtin"
+    """What samples."""
     plugins: list[str] = Field(default=[])
     """Python files or modules to import first, which register algorithms and other parts."""
     interaction: InteractionConfig = Field(default_factory=InteractionConfig)
     eval: EvalConfig = Field(default_factory=EvalConfig)
+    vllm: VllmConfig = Field(default_factory=VllmConfig)
     memory: MemoryConfig | None = None
 
     def __init__(self, **values: Any) -> None:
@@ -289,7 +301,7 @@ class RolloutConfig(Settings):
         try:
             super().__init__(**values)
         except ValidationError as error:
-            raise UsageError(_explained(error)) from None
+            raise UsageError(explained(error)) from None
 
     @model_validator(mode="after")
     def _check_sources(self) -> Self:
@@ -298,6 +310,7 @@ class RolloutConfig(Settings):
         if self.interaction.output_dir is not None:
             raise ValueError("set output_dir at the top level, not under [interaction]")
         check_playing(self)
+        check_backend(self)
         return self
 
 
@@ -318,11 +331,30 @@ class TrainConfig(RolloutConfig):
     """Tokens in a micro-batch; chosen for the device if unset. It changes memory and speed, not the update."""
     trackers: list[Literal["tensorboard", "wandb"]] = Field(default=[])
     """Where else the metrics go: tensorboard, wandb or both."""
+    mode: Literal["both", "explore", "train", "bench"] = "both"
+    """Play and train, only play into the buffer, only train from it, or evaluate the run's checkpoints."""
+    sync_interval: int = Field(default=1, ge=1)
+    """Steps from one set of weights for playing to the next."""
+    sync_offset: int = Field(default=0, ge=0)
+    """How many steps playing runs ahead of training. 1 overlaps the two, with episodes that are one update stale."""
+    shard: bool = False
+    """Under torchrun, divide weights, gradients and optimizer state among the ranks (FSDP2)."""
     trainer: str = "trainer"
     """A class that a plugin gave to register_trainer."""
     algorithm: AlgorithmConfig = Field(default_factory=AlgorithmConfig)
     optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
     lora: LoraConfig | None = None
+    buffer: BufferConfig = Field(default_factory=BufferConfig)
+
+    @property
+    def most_stale(self) -> int:
+        """How many updates older than the trainer's weights those that played a fresh episode may be."""
+        return self.sync_offset + self.sync_interval - 1
+
+    @property
+    def reads_buffer(self) -> bool:
+        """Whether episodes are played in one process and trained on in another."""
+        return self.mode in ("explore", "train") and self.algorithm.record.schema == "experience"
 
     @model_validator(mode="after")
     def _resolve(self) -> Self:
@@ -333,6 +365,7 @@ class TrainConfig(RolloutConfig):
             self.optimizer = self.optimizer.model_copy(update={"lr": 1e-5 if self.lora or self.memory else 1e-6})
         record.check_config(self)
         check_training(self)
+        check_scale(self)
         return self
 
 
@@ -360,14 +393,3 @@ def _refuse_unknown_keys(cls: type[Settings], values: Mapping[str, Any]) -> None
     for key in sorted(values.keys() - cls.model_fields.keys()):
         nearest = difflib.get_close_matches(key, homes, n=1)
         raise UsageError(f"unknown key {key!r}" + (f"; did you mean {homes[nearest[0]]!r}?" if nearest else ""))
-
-
-def _explained(error: ValidationError) -> str:
-    """The first mistake, in a line."""
-    first = error.errors()[0]
-    key = ".".join(part for part in first["loc"][:2] if isinstance(part, str))
-    if first["type"] == "missing":
-        return f"{key} is not set"
-    if first["type"] == "value_error":
-        return (f"[{key}] " if key else "") + str(first.get("ctx", {})["error"])
-    return f"{key}: {first['msg'].replace('Input should', 'must')}, not {first['input']!r}"

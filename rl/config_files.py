@@ -18,7 +18,7 @@ from ..interactions.config import Settings
 from .config import RolloutConfig, TrainConfig
 
 _PATH_KEYS = {"model", "tokenizer", "env", "tasks", "reward", "group_reward", "data", "sft_warmup_dataset", "plugins"}
-_PATH_KEYS |= {"eval_tasks", "weights", "weaver_model", "trigger_model"}
+_PATH_KEYS |= {"eval_tasks", "weights", "weaver_model", "trigger_model", "source"}
 _ROW_KEYS = {"tasks", "eval_tasks", "data", "sft_warmup_dataset"}
 _OBJECT = "<Python object> "
 

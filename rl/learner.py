@@ -18,6 +18,7 @@ from transformers.utils import logging
 from .batch import Batch, Prediction, spread
 from .config import AlgorithmConfig, TrainConfig
 from .losses import needed, objective
+from .masters import Masters
 from .optimizer import Optimizer
 from .run_folder import OPTIMIZER
 from .scoring import Scorer
@@ -27,10 +28,13 @@ from .weights import Weights, load_weights, prepare
 class Learner:
     """The agent's weights as they train, with their heads, reference and optimizer."""
 
+    sharded = False
+    """Whether every rank must take part in saving, since none has the whole."""
+
     def __init__(self, agent: Any, config: TrainConfig) -> None:
         self.agent = agent
         self.weights, self.scorer = self._prepare(config)
-        self.heads = self.weights.heads
+        self.heads, self.masters = self.weights.heads, Masters(agent.model)
         self.optimizer = Optimizer(self.weights.trainable, config.optimizer)
         self._normalizer, self._template = config.interaction.max_prompt_length, config.chat_template
 
@@ -44,8 +48,7 @@ class Learner:
         """Fill in what must be known before advantages: the reference's log-probs, and the policy's if they matter."""
         rows = batch.lengths.nonzero()[:, 0].tolist()
         if config.use_reference:
-            for some, part in self.micro_batches(batch, [[row] for row in rows]):
-                batch.ref_logprobs[some] = self.predict(part, model=self.weights.reference).logprobs.cpu()
+            self._consult_reference(batch, rows)
         if config.record.use_critic or config.kl_penalty_fn != "none":
             self._remember(batch, rows, config)
 
@@ -103,6 +106,10 @@ class Learner:
             for name, values in metrics.items():
                 sums[name] += torch.where(part.mask, values.detach(), 0).sum()
 
+    def _consult_reference(self, batch: Batch, rows: Sequence[int]) -> None:
+        for some, part in self.micro_batches(batch, [[row] for row in rows]):
+            batch.ref_logprobs[some] = self.predict(part, model=self.weights.reference).logprobs.cpu()
+
     @torch.no_grad()
     def _remember(self, batch: Batch, rows: Sequence[int], config: AlgorithmConfig) -> None:
         """Record what the policy says of these rows now, before it changes."""
@@ -133,8 +140,11 @@ class Learner:
 
     def save(self, folder: Path) -> None:
         """Write a folder that `from_pretrained` opens, with the heads and the optimizer beside the model."""
-        with _without_progress_bars():
-            self.weights.model.save_pretrained(folder)
+        self._write(self.weights.model, folder)
+
+    def _write(self, model: Any, folder: Path) -> None:
+        with without_progress_bars():
+            model.save_pretrained(folder)
         self.agent.tokenizer.save_pretrained(folder)
         if self._template:
             (folder / "chat_template.jinja").write_text(self._template, encoding="utf-8")
@@ -147,12 +157,12 @@ class Learner:
         self.optimizer.load(folder / OPTIMIZER)
 
     def _load_weights(self, folder: Path) -> None:
-        with _without_progress_bars():
+        with without_progress_bars():
             load_weights(self.agent.model, folder)
 
 
 @contextlib.contextmanager
-def _without_progress_bars() -> Iterator[None]:
+def without_progress_bars() -> Iterator[None]:
     """transformers draws a bar each time that it saves or loads, across the run's own lines."""
     shown = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()

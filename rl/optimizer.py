@@ -24,8 +24,7 @@ class Optimizer:
 
     def step(self, lr: float) -> float:
         """Apply the gradients and clear them. Returns their norm; if that is not finite, nothing else has changed."""
-        gradients = [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
-        total = torch.nn.utils.get_total_norm(gradients, foreach=True)
+        total = self._norm()
         norm, limit = float(total), self.config.max_grad_norm
         if math.isfinite(norm):
             self.adamw.param_groups[0]["lr"] = lr
@@ -38,16 +37,34 @@ class Optimizer:
     def clear(self) -> None:
         self.adamw.zero_grad()
 
+    @property
+    def _own(self) -> dict[str, nn.Parameter]:
+        """The parameters that this process counts and saves."""
+        return self.parameters
+
+    def _norm(self) -> torch.Tensor:
+        gradients = [parameter.grad for parameter in self._own.values() if parameter.grad is not None]
+        return torch.nn.utils.get_total_norm(gradients, foreach=True)
+
+    def own_rows(self, name: str, whole: torch.Tensor) -> torch.Tensor:
+        return whole
+
     def save(self, file: Path) -> None:
         state = self.adamw.state
-        named = ((name, state[parameter]) for name, parameter in self.parameters.items() if parameter in state)
+        named = ((name, state[parameter]) for name, parameter in self._own.items() if parameter in state)
         save_file({f"{name}/{key}": value for name, moments in named for key, value in moments.items()}, file)
 
     def load(self, file: Path) -> None:
+        """If the run was sharded, further files beside this one hold the later rows of each moment."""
         self.adamw.state.clear()
-        for path, value in load_file(file).items():
+        pieces = [load_file(each) for each in [file, *sorted(file.parent.glob(f"{file.stem}-*{file.suffix}"))]]
+        for path, value in pieces[0].items():
             name, _, key = path.rpartition("/")
             parameter = self.parameters[name]
+            if value.dim():
+                value = self.own_rows(name, torch.cat([piece[path] for piece in pieces if path in piece]))
+                if value.shape != parameter.shape:
+                    raise RuntimeError(f"{path} has the shape {list(value.shape)}, not {list(parameter.shape)}")
             self.adamw.state[parameter][key] = value.to(parameter.device, copy=True)
 
 

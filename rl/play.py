@@ -9,6 +9,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from ..agents.api import ApiAgent, is_api
 from ..envs import EnvPool, TaskEnv, UsageError, load_object, load_tasks, one_turn
 from ..envs.tasks import Rows
 from ..interactions import Episode, EpisodeWriter, InteractionConfig, InteractionManager
@@ -96,14 +97,22 @@ class Player:
 
 def check_sources(config: TrainConfig) -> None:
     """Refuse a run that has nothing to learn from. Only in Python can that be given later, or as a `reward_fn`."""
+    if config.reads_buffer:
+        return
     if config.algorithm.record.schema == "experience":
         Player(config.model_copy(update={"tasks": None if config.tasks is None else [""]})).require_game()
     elif config.data is None:
         raise UsageError(f"{config.algorithm.name} learns from a file: set data")
 
 
-def agent_for(config: RolloutConfig, trainable: bool = False) -> Any:
-    """The config's agent: its model loaded, or the agent itself if it was given one."""
+def agent_for(config: RolloutConfig, trainable: bool = False, local: bool = False) -> Any:
+    """The config's agent: its model loaded, or the agent itself if it was given one. `local` passes over vLLM."""
+    if is_api(config.model) and not config.memory:
+        return ApiAgent(config.model, config.base_url, config.api_key_env, config.max_requests)
+    if config.backend == "vllm" and not local:
+        from .actors import served_agent
+
+        return served_agent(config)
     if hasattr(config.model, "reply") and not config.memory:
         return config.model
     from ..agents import load_agent

@@ -31,6 +31,8 @@ FREE_KEYS = {
     *("steps", "eval_interval", "save_interval", "keep_checkpoints", "output_dir", "device", "token_budget"),
     *("memory_fraction", "env_isolation", "trackers", "max_envs"),
     *("interaction.batch_size", "interaction.env_timeout", "interaction.reset_timeout"),
+    *("mode", "sync_interval", "sync_offset", "shard", "buffer.lease", "buffer.timeout"),
+    *("backend", "vllm.urls", "vllm.devices", "vllm.python", "vllm.args", "vllm.timeout"),
 }
 """The settings that may change when a run resumes: they say how long and where it runs, not what it learns."""
 
@@ -43,7 +45,7 @@ class RunFolder:
         self._path = config.output_dir.expanduser() if config.output_dir else None
         self.settings = recorded(config)
         flat = flattened(self.settings) | hooks
-        self._identity = {key: value for key, value in flat.items() if key not in FREE_KEYS}
+        self.identity = {key: value for key, value in flat.items() if key not in FREE_KEYS}
         self._refuse_other_contents()
 
     @property
@@ -102,7 +104,7 @@ class RunFolder:
     def claim(self, **changes: Any) -> None:
         """Record whose folder this is."""
         make_folder(self.path)
-        record = self._record() | {"format": FORMAT, "folder": str(self.path.resolve()), "settings": self._identity}
+        record = self._record() | {"format": FORMAT, "folder": str(self.path.resolve()), "settings": self.identity}
         record |= changes
         _write(self.path / "run.json", json.dumps(record, indent=1))
         _write(self.path / "config.toml", tomli_w.dumps(self.settings | {"output_dir": str(self.path.resolve())}))
@@ -121,7 +123,7 @@ class RunFolder:
         """Make `model/` the weights of the newest checkpoint, without a second copy where links are possible."""
         newest = self.checkpoints()[-1]
         with atomic_folder(self.path / "model") as folder:
-            ignore = shutil.ignore_patterns(STATE, OPTIMIZER)
+            ignore = shutil.ignore_patterns(STATE, OPTIMIZER.replace(".", "*."), "buffer")
             shutil.copytree(newest, folder, ignore=ignore, copy_function=_link_or_copy, dirs_exist_ok=True)
         self.claim(finished=step_of(newest))
 
@@ -134,7 +136,7 @@ class RunFolder:
         if not (record := self._record()):
             require_unused(self._path)
         elif self.checkpoints() or self.lines("metrics.jsonl") or (self._path / "model").exists():
-            before, now = record["settings"], self._identity
+            before, now = record["settings"], self.identity
             for key in sorted(key for key in {*before, *now} if before.get(key) != now.get(key)):
                 # A project that has moved as a whole names the same files, as seen from the run.
                 if _seen_from(record["folder"], before.get(key)) == _seen_from(self._path.resolve(), now.get(key)):

@@ -151,6 +151,7 @@ def _tokens_that_fit(agent: ModelAgent) -> int:
     widths = sum(sum(weight.shape) for weight in weights if weight.dim() == 2 and config.vocab_size not in weight.shape)
     per_token = max(widths, 30 * config.hidden_size * config.num_hidden_layers) * agent.dtype.itemsize * 1.5
     state = sum(weight.numel() * (12 * weight.requires_grad + agent.dtype.itemsize) for weight in weights)
+    state //= weights[0].device_mesh.size() if hasattr(weights[0], "device_mesh") else 1  # sharded
     return max(512, int((free_memory(agent.device) * agent.memory_fraction - state) / per_token))
 
 

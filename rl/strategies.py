@@ -77,8 +77,8 @@ class SampleStrategy:
         """Episodes to learn from, none of them failed: a round of play, and any that were pushed since the last."""
         pushed, self.pushed = self.pushed, []
         if not pushed:
-            self.trainer.player.require_game()
-        played = self.trainer.play(step) if self.trainer.player.ready else []
+            self.trainer.rounds.require_game()
+        played = self.trainer.play(step) if self.trainer.rounds.ready else []
         return [episode for episode in played if not episode.failed] + pushed
 
     def push(self, data: Any) -> None:

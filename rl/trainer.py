@@ -20,14 +20,15 @@ from .batch import Batch
 from .config import AlgorithmConfig, EvalConfig, TrainConfig
 from .evaluation import Evaluator
 from .interrupts import Interrupts
-from .learner import Learner
 from .losses import kl
-from .memory import MemoryLearner
 from .observers import Observer, Printer
 from .optimizer import learning_rate
-from .play import Player, TextFunction, agent_for, as_text, hold_out, in_order
+from .parallel import learner_for
+from .play import Player, TextFunction, agent_for, as_text, hold_out
+from .ranks import Ranks
 from .registry import ADVANTAGES, SAMPLE_STRATEGIES, register_trainer
-from .run_folder import FORMAT, STATE, RunFolder, atomic_folder, read_state, require_replaceable, step_of
+from .rounds import rounds_for
+from .run_folder import FORMAT, STATE, atomic_folder, read_state, require_replaceable, step_of
 from .trackers import TRACKERS
 from .weights import check_memory, is_adapter
 
@@ -82,21 +83,23 @@ class Trainer:
         self._sampled = 0
 
         # Whatever can be refused is refused before the model loads.
-        self.folder = RunFolder(config, **({"reward_fn": name_of(reward_fn)} if reward_fn else {}))
+        self.ranks = Ranks.joined(config.device)
+        self.folder = self.ranks.folder(config, **({"reward_fn": name_of(reward_fn)} if reward_fn else {}))
         self.player = Player(config, reward_fn)
         held_out = None
         if self.player.tasks is not None and config.eval.tasks is None:
             self.player.tasks, held_out = hold_out(self.player.tasks, config.eval.holdout)
         self.evaluator = Evaluator(self.player, held_out, metric_fn)
         self.strategy = SAMPLE_STRATEGIES[config.algorithm.sample_strategy](self)
-        self._memory = check_memory(config)
+        self.rounds = rounds_for(self)
+        self._memory = check_memory(config, self.ranks.count)
 
-        self.agent = agent_for(config, trainable=not (config.lora or is_adapter(config.model)))
+        self.agent = agent_for(config, trainable=not (config.lora or is_adapter(config.model)), local=True)
         if not hasattr(self.agent, "model"):
             raise UsageError(f"{name_of(config.model)} has no weights to train; its episodes can be `data` for sft")
         if logit_mask is not None:
             self.agent.logit_mask = torch.as_tensor(logit_mask, dtype=torch.bool)
-        self.learner = (MemoryLearner if config.memory else Learner)(self.agent, config)
+        self.learner = learner_for(self.agent, config, self.ranks)
         self.agent.version = 0
         if self.folder.checkpoints():
             self.load()
@@ -112,22 +115,23 @@ class Trainer:
         `log_fn` gets each step's metrics, `save_fn` the parts of each checkpoint, and `eval_fn` the trainer after each
         evaluation. Ctrl-C and SIGTERM save the last whole step, and raise `KeyboardInterrupt`.
         """
-        with self.folder.opened(self.progress.step), self._interrupts, self.player.pool:
+        with self.folder.opened(self.progress.step), self._interrupts, self.player.pool, self.rounds:
             try:
                 self._tell("started", self)
                 self._evaluate_if_due(eval_fn)
                 while self.progress.step < self.config.steps:
                     stats = self.step()
                     results = self._evaluate_if_due(eval_fn)
-                    if self._save_is_due():
+                    if self.ranks.first(self._save_is_due):
                         self._checkpoint(save_fn)
                     if log_fn:
                         log_fn(stats | {f"eval/{key}": value for key, value in results.items()})
                 self._checkpoint(save_fn)
-                self.folder.publish()
-            except (KeyboardInterrupt, EnvError):
-                if not self._interrupts.held:
-                    self._checkpoint(save_fn)
+                self.ranks.first(self.folder.publish)
+            except (KeyboardInterrupt, EnvError, UsageError, ConnectionError):
+                # Other ranks may be gone, or anywhere in their step, so only a first rank that has it all can save.
+                if self.ranks.leads and not (self._interrupts.held or self.learner.sharded or self._is_saved()):
+                    self._save_checkpoint(save_fn)
                 raise
             finally:
                 self._tell("stopped")
@@ -151,6 +155,7 @@ class Trainer:
             self.progress = before
             raise
         stats = {"step": step, **_play_stats(self._played), **_policy_stats(batch, settings), "lr": lr, **stats}
+        stats |= self.rounds.stepped(self._played, batch.episodes[: int((~batch.expert_mask).sum())])
         if settings.use_reference and "kl" in stats:
             stats["kl_coef"] = settings.kl_coef
             self.progress.kl_coef = shaping.adapted_kl_coef(settings.kl_coef, stats["kl"], len(batch), settings)
@@ -160,7 +165,7 @@ class Trainer:
             None if self._evaluates else _best_reward(stats) if self.strategy.plays else -stats["loss"]
         )
         stats |= {"time/rollout": sampled - start, "time/update": time.perf_counter() - sampled}
-        if settings.advantage != "none":
+        if settings.advantage != "none" and self.ranks.leads:
             log_advantages(self.folder.path, step, batch)
         self.folder.append("metrics.jsonl", stats)
         self._tell("stepped", stats, self._played)
@@ -168,33 +173,22 @@ class Trainer:
         return stats
 
     def play(self, step: int) -> list[Episode]:
-        """A round of play, on the next `groups` tasks. Strategies call this."""
-        interaction = self.config.interaction.model_copy(update={"output_dir": self.folder.path})
-        episodes = self._rollout(step, interaction, self.config.group_size)
+        """A round of play on the next `groups` tasks, and once a step the groups to replay. Strategies call this."""
+        replayed = [] if self._played else self.rounds.replay.best()
+        episodes = self.rounds.take(step, self._groups_played)
         self.progress.tasks_played += self.config.groups
         self._played += episodes
         for episode in episodes:
             self.summary.add(episode)
-        return episodes
+        return episodes + replayed
 
     def preview(self, step: int) -> list[Episode]:
         """One greedy episode of each task that `play` will play next. They are neither recorded nor learned from."""
-        return self._rollout(step, self.config.interaction.model_copy(update={"temperature": 0.0}), 1)
+        return self.rounds.preview(step, self._groups_played)
 
-    def _rollout(self, step: int, interaction: Any, group_size: int) -> list[Episode]:
-        self.player.require_game()
-        first = len(self._played) // self.config.group_size
-        groups = list(range(first, first + self.config.groups))
-        first_task = self.progress.tasks_played - first
-        episodes = in_order(
-            list(self.player.play(self.agent, interaction, groups, group_size, step=step, first_task=first_task))
-        )
-        failed = [episode for episode in episodes if episode.failed]
-        if 2 * len(failed) > len(episodes):
-            raise EnvError(
-                f"{len(failed)} of {len(episodes)} episodes failed in step {step}. The first:\n{failed[0].error}"
-            )
-        return episodes
+    @property
+    def _groups_played(self) -> int:
+        return self._played[-1].group + 1 if self._played else 0
 
     def _settings(self, step: int, batch: Batch) -> AlgorithmConfig:
         """The [algorithm] section as it holds for this step."""
@@ -208,7 +202,8 @@ class Trainer:
                 if not expert
             )
             stale = any(episode.policy_version != self.agent.version for episode in sampled)
-            settings.importance_sampling = "token" if stale else "none"
+            foreign = self.strategy.plays and (self.config.backend != "builtin" or self.config.reads_buffer)
+            settings.importance_sampling = "token" if stale or foreign else "none"
         return settings
 
     def _estimate_advantages(self, batch: Batch, settings: AlgorithmConfig) -> None:
@@ -237,7 +232,8 @@ class Trainer:
         """Evaluate the current weights, as `[eval]` says."""
         if not self.evaluator.ready:
             raise UsageError("there is nothing to evaluate: it takes an env, or eval.tasks and a reward or metric_fn")
-        return self.evaluator.run(self.agent, self.learner.heads, self.progress.step, folder)
+        agent = self.rounds.latest()
+        return self.ranks.first(lambda: self.evaluator.run(agent, self.learner.heads, self.progress.step, folder))
 
     def sample(self, prompts: Sequence[Any], length: int | None = None, n_samples: int | None = None) -> list[str]:
         """Replies of up to `length` tokens, drawn as in evaluation. `n_samples` goes round the prompts in order."""
@@ -248,9 +244,10 @@ class Trainer:
         _, interaction, guide = next(self.evaluator.variants(self.learner.heads))
         interaction.max_response_length = length or interaction.max_response_length
         self._sampled += 1
+        agent = self.rounds.latest() if self.learner.sharded else self.agent
         with player.pool:
             played = player.play(
-                self.agent, interaction, count, 1, first_task=self._sampled * count, validation=True, guide=guide
+                agent, interaction, count, 1, first_task=self._sampled * count, validation=True, guide=guide
             )
             episodes = sorted(played, key=lambda episode: episode.task["place"])
         return as_text(episodes, self.agent, interaction)["outputs"]
@@ -264,9 +261,14 @@ class Trainer:
             if directory is None
             else require_replaceable(Path(directory))
         )
+        if not self.ranks.leads:
+            if self.learner.sharded:
+                self.learner.save(path)
+            return path
         try:
             with atomic_folder(path) as folder:
                 self.learner.save(folder)
+                self.rounds.save(folder)
                 (folder / STATE).write_text(json.dumps({"format": FORMAT, **asdict(self.progress)}))
         except (OSError, SafetensorError) as error:
             raise OSError(f"could not save {path}, and earlier checkpoints are untouched: {error}") from error
@@ -280,6 +282,7 @@ class Trainer:
         state = {key: value for key, value in read_state(path).items() if key != "format"}
         try:
             self.learner.load(path)
+            self.rounds.load(path)
         except (OSError, SafetensorError, KeyError, RuntimeError) as error:
             raise UsageError(f"{path} is damaged, or is not a checkpoint of this model: {error!r}") from error
         self.progress = Progress(moments=shaping.Moments(**state.pop("moments")), **state)
@@ -292,6 +295,7 @@ class Trainer:
         lines = {
             "model": name_of(config.model),
             "path": self.agent.path,
+            "scale": self.rounds.describe(),
             "memory": self._memory,
             "env": config.env is not None and self.player.pool.name,
             "tasks": tasks is not None
@@ -312,7 +316,8 @@ class Trainer:
         if not interval or (step % interval and step < self.config.steps):
             return {}
         results = {}
-        if self._evaluates and all(line["step"] != step for line in self.folder.lines("evaluations.jsonl")):
+        evaluated = self.ranks.first(lambda: [line["step"] for line in self.folder.lines("evaluations.jsonl")])
+        if self._evaluates and step not in evaluated:
             results = self.evaluate(self.folder.path / "eval")
             self.progress.score = _best_reward(results)
             self.folder.append("evaluations.jsonl", {"step": step, **results})
@@ -331,20 +336,26 @@ class Trainer:
         best = self.folder.best_checkpoint()
         return best is None or score > read_state(best)["score"]
 
+    def _is_saved(self) -> bool:
+        return self.progress.step in (0, *map(step_of, self.folder.checkpoints()))
+
     def _checkpoint(self, save_fn: Callable[[dict[str, Any]], Any] | None) -> None:
-        if self.progress.step in (0, *map(step_of, self.folder.checkpoints())):
-            return
+        if not self.ranks.first(self._is_saved):
+            self.rounds.settle()
+            self._save_checkpoint(save_fn)
+
+    def _save_checkpoint(self, save_fn: Callable[[dict[str, Any]], Any] | None) -> None:
         self._interrupts.hold()
         path = self.save()
         self.folder.prune()
         self._tell("saved", path)
-        if save_fn:
+        if save_fn and self.ranks.leads:
             parts = {"model": self.agent.model, "heads": self.learner.heads, "optimizer": self.learner.optimizer.adamw}
             save_fn(parts | {"directory": path})
         self._interrupts.release()
 
     def _tell(self, event: str, *details: Any) -> None:
-        for observer in self.observers:
+        for observer in self.observers if self.ranks.leads else ():
             getattr(observer, event)(*details)
 
 

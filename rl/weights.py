@@ -59,7 +59,7 @@ def is_adapter(model: Any) -> bool:
     return isinstance(model, str | Path) and (Path(model).expanduser() / "adapter_config.json").exists()
 
 
-def check_memory(config: TrainConfig) -> str | None:
+def check_memory(config: TrainConfig, ranks: int = 1) -> str | None:
     """Refuse a run whose weights and optimizer cannot fit, before loading any. Returns a line about its needs."""
     if not isinstance(config.model, str | Path) or is_adapter(config.model) or config.memory:
         return None
@@ -77,8 +77,11 @@ def check_memory(config: TrainConfig) -> str | None:
     trained = sum(parameter.numel() for parameter in weights.trainable.values())
     everything = nn.ModuleList([weights.model, weights.heads, weights.reference])
     # Besides what is stored: a gradient and two moments for each weight that trains, and a cast of the masters.
-    needed = sum(parameter.nbytes for parameter in everything.parameters()) + 12 * trained
+    stored = sum(parameter.nbytes for parameter in everything.parameters())
+    needed = stored + 12 * trained
     needed += 0 if config.lora or dtype == torch.float32 else size * dtype.itemsize
+    if config.shard and ranks > 1:  # Each rank loads the whole before it keeps its part.
+        needed = max(stored, needed // ranks)
     free = free_memory(device)
     line = f"training {trained / 1e6:,.1f}M weights takes at least {needed / _GIB:.1f} GiB"
     if needed > free:
@@ -86,6 +89,7 @@ def check_memory(config: TrainConfig) -> str | None:
             (not config.lora, f"train adapters with --lora.r 16 (about {size * dtype.itemsize / _GIB * 1.05:.1f} GiB)"),
             (weights.reference is not None and not config.lora, "drop the reference with --algorithm.kl-coef 0"),
             (bool(config.lora) and dtype == torch.float32, "compute in --dtype bfloat16"),
+            (ranks > 1 and not config.shard, "divide it among the ranks with --shard"),
             (True, "choose a smaller model"),
         ]
         advice = ", or ".join(remedy for applies, remedy in remedies if applies)

@@ -1,0 +1,175 @@
+"""A sampler on vLLM servers, spoken to in token ids.
+
+A server samples only while it is known to hold the current weights. One that fails is left out until a later sync has
+proved it again, and its requests go to another: an answer arrives whole or not at all, so a retry changes no episode.
+"""
+
+import itertools
+import statistics
+import time
+import uuid
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from ..envs import UsageError
+from ..envs.background import in_thread
+from .draft import Draft
+from .types import Transcript
+from .vllm_server import Server
+
+_MOST_ALLOWED = 1024
+"""vLLM's limit on `allowed_token_ids`. More would crash its engine."""
+_MOST_STOPS = 4
+"""vLLM refuses more stop strings. The draft ends at any of them, so these only save work."""
+_QUIET = 2.0
+"""Seconds. No server restarts faster, so one that has answered since is still the one that was proved."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Some tokens, and the log-prob that the trainer gives each but the first."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    tolerance: float
+
+
+class VllmSampler:
+    """Episodes are dealt to the servers in turn, and each stays with the one that has its prefix cached."""
+
+    def __init__(self, context: int) -> None:
+        self.servers: list[Server] = []
+        self._context, self._label = context, ""
+        self._troubles: dict[Server, str] = {}
+        self._proofs: dict[Server, tuple[Probe, list[float]]] = {}
+        self._homes = weakref.WeakKeyDictionary[Transcript, Server]()
+        self._dealt = itertools.count()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+    def close(self) -> None:
+        while self.servers:
+            self.servers.pop().close()
+
+    async def complete(self, draft: Draft) -> None:
+        while not draft.stop:
+            answer = await self._ask(draft.request.transcript, _request(draft))
+            for token, logprob in zip(answer["token_ids"], answer["logprobs"]["token_logprobs"], strict=True):
+                length = len(draft.tokens)
+                draft.accept(token, logprob)
+                # The server sampled on freely, which counts only as long as the draft did the same.
+                if draft.stop or draft.legal is not None or len(draft.tokens) > length + 1:
+                    break
+
+    async def _ask(self, episode: Transcript, body: dict[str, Any]) -> dict[str, Any]:
+        while True:
+            live = self._live()
+            if self._homes.get(episode) not in live:
+                self._homes[episode] = live[next(self._dealt) % len(live)]
+            server = self._homes[episode]
+            try:
+                quiet = time.monotonic() - server.heard > _QUIET
+                if quiet and (await server.acall("/weight_info"))["weight_version"] != self._label:
+                    raise ConnectionError(f"{server.name} has other weights now: it restarted, or serves another run")
+                answer = (await server.acall("/v1/completions", body | {"model": server.model}))["choices"][0]
+                if answer["finish_reason"] not in ("stop", "length") or not answer["token_ids"]:
+                    raise ConnectionError(f"{server.name} gave up on a request ({answer['finish_reason']})")
+                return answer
+            except ConnectionError as error:
+                self._leave_out(server, error)
+
+    def _live(self) -> list[Server]:
+        if live := [server for server in self.servers if server not in self._troubles]:
+            return live
+        raise ConnectionError("no vLLM server is left:\n" + "\n".join(self._troubles.values()))
+
+    def _leave_out(self, server: Server, error: Exception) -> None:
+        if server not in self._troubles:
+            self._troubles[server] = str(error)
+            if any(other not in self._troubles for other in self.servers):
+                warnings.warn(f"going on with the other servers, since {error}", stacklevel=1)
+
+    def sync(self, weights: Path | None, adapter: bool = False, probe: Probe | None = None) -> None:
+        """Load a folder into every server, and prove it. Without one, they keep what they have just started with."""
+        self._label = f"turngym-{uuid.uuid4().hex}"
+        syncs = {server: in_thread(self._syncing(server, weights, adapter, probe)) for server in self.servers}
+        for server, done in syncs.items():
+            try:
+                done.result()
+                self._troubles.pop(server, None)
+            except ConnectionError as error:
+                self._leave_out(server, error)
+        self._live()
+
+    def _syncing(self, server: Server, weights: Path | None, adapter: bool, probe: Probe | None) -> Callable[[], None]:
+        def sync() -> None:
+            if not server.heard:
+                server.wait_until_up()
+            models = server.call("/v1/models")["data"]
+            base = next(model for model in models if not model.get("parent"))
+            if base["max_model_len"] < self._context:
+                raise UsageError(
+                    f"{server.name} takes {base['max_model_len']} tokens, and an episode may reach {self._context}; "
+                    "raise its --max-model-len, or lower interaction.max_prompt_length"
+                )
+            for model in models:
+                if model.get("parent") and model["id"].startswith("turngym-"):
+                    server.call("/v1/unload_lora_adapter", {"lora_name": model["id"]})
+            server.model = self._label if adapter else base["id"]
+            if adapter:
+                server.call("/v1/load_lora_adapter", {"lora_name": self._label, "lora_path": str(weights)})
+            elif weights:
+                server.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(weights)}})
+            if not server.call("/reset_prefix_cache?reset_running_requests=true", {})["success"]:
+                raise ConnectionError(f"{server.name} could not reset its prefix cache")
+            server.call("/update_weight_version", {"new_version": self._label})
+            if probe:
+                self._prove(server, probe)
+
+        return sync
+
+    def _prove(self, server: Server, probe: Probe) -> None:
+        body = {"model": server.model, "prompt": probe.tokens, "prompt_logprobs": 0, "max_tokens": 1, "logprobs": 0}
+        answer = server.call("/v1/completions", body | {"allowed_token_ids": probe.tokens[:1]})["choices"][0]
+        if abs(answer["logprobs"]["token_logprobs"][0]) > 1e-4:  # The only allowed token must be certain.
+            raise UsageError(f"{server.name} must be started with --logprobs-mode processed_logprobs")
+        pairs = zip(answer["prompt_logprobs"][1:], probe.tokens[1:], strict=True)
+        got = [entry[str(token)]["logprob"] for entry, token in pairs]
+        gap = statistics.median(_distances(got, probe.logprobs))
+        # In bfloat16 a small update hides in the rounding, but the server's answer must at least move with ours.
+        before, had = self._proofs.get(server, (probe, []))
+        stuck = got == had and statistics.median(_distances(before.logprobs, probe.logprobs)) > 1e-4
+        if stuck or not gap <= probe.tolerance:
+            how = "did not change" if stuck else f"differ from the trainer's by {gap:.2g}"
+            raise UsageError(
+                f"{server.name} does not hold the trainer's weights after a sync: its log-probs {how}. It must serve "
+                "the same model in the same dtype. If that model's embeddings are tied, serve a copy in which they "
+                "are not, since vLLM may keep the old output layer; servers that turngym starts get one"
+            )
+        self._proofs[server] = probe, got
+
+
+def _distances(first: Sequence[float], second: Sequence[float]) -> list[float]:
+    return [abs(a - b) for a, b in zip(first, second, strict=True)]
+
+
+def _request(draft: Draft) -> dict[str, Any]:
+    """For the rest of the reply, or for one token where the next is restricted."""
+    sampling = draft.request.sampling
+    body = {"prompt": draft.tokens, "seed": draft.random.getrandbits(63), "logprobs": 0, "return_token_ids": True}
+    body |= {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k}
+    body |= {"min_p": 0.0, "repetition_penalty": 1.0}  # Or the model's generation_config would set them.
+    if draft.legal is None:
+        body |= {"max_tokens": draft.max_tokens - len(draft.reply), "stop": draft.stop_sequences[:_MOST_STOPS]}
+        return body | {"stop_token_ids": list(draft.end_ids), "ignore_eos": True, "skip_special_tokens": False}
+    if len(draft.legal) > _MOST_ALLOWED:
+        raise UsageError(f"vLLM can pick among {_MOST_ALLOWED} tokens, not {len(draft.legal)}; use backend builtin")
+    return body | {"max_tokens": 1, "allowed_token_ids": draft.legal}
