@@ -57,7 +57,7 @@ class Evaluator:
             "temperature": base.temperature if base.eval_temperature is None else base.eval_temperature,
             "top_p": base.top_p,
             "top_k": base.top_k or (20 if steered else 0),
-            "beta": 1.0,
+            "beta": settings.beta,
         }
         given = {key: usual[key] if getattr(settings, key) is None else getattr(settings, key) for key in usual}
         lists = {key: values for key, values in given.items() if isinstance(values, list)}

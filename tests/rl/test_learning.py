@@ -25,7 +25,7 @@ DATA = {
     ],
     "ilql": [{"messages": chat(word, other), "reward": word == other} for word in WORDS for other in WORDS],
 }
-STEPS = {"rft": 13, "ppo": 10, "dapo": 15, "ilql": 800}
+STEPS = {"rft": 13, "ppo": 10, "dapo": 15, "ilql": 150}
 
 
 def learned(folder, algorithm, steps, lr=5e-4, **settings):
@@ -71,7 +71,6 @@ def test_free_text_replies_learn_to_repeat_a_word_and_do_not_with_the_sign_flipp
 )
 def test_an_algorithm_closes_half_the_gap_to_the_best_reward(tmp_path, name):
     settings = {"env_args": {"choices": True}, "interaction": {"max_response_length": 512}, "data": DATA.get(name)}
-    settings |= {"groups": 16, "eval": {"groups": 256, "beta": 100}} if name == "ilql" else {}
     before, after = learned(tmp_path, name, STEPS.get(name, 30), 3e-3 if name == "ilql" else 5e-4, **settings)
     print(f"\nFIGURE {name}: {before:.2f} -> {after:.2f}")
     assert after >= (before + 1) / 2
