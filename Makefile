@@ -2,7 +2,7 @@ PYTHON ?= python3
 # The torch that development and CI run on. Users get whichever the package's own requirement picks.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
-INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python .venv $(addprefix --find-links ,$(PIP_FIND_LINKS)) $(TORCH) -e .
+INSTALL := UV_COMPILE_BYTECODE_TIMEOUT=0 $(BIN)/uv pip install --quiet --compile-bytecode --python .venv $(addprefix --find-links ,$(PIP_FIND_LINKS)) $(TORCH) -e .
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 APT = { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq $(1); }
 

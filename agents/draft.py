@@ -82,7 +82,7 @@ class Draft:
                 self.legal = self._successors(self.tokens[-1])
             if not self.legal or len(self.legal) > 1:
                 return
-            self._append(self.legal[0], 0, 0.0)
+            self._append(min(self.legal), 0, 0.0)
 
     def _append(self, token: int, sampled: int, logprob: float) -> None:
         self.sequence.append(token, sampled, logprob, self.request.turn)
