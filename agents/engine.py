@@ -32,14 +32,18 @@ class Engine:
         self._users = self._entries = 0
 
     def __enter__(self) -> Self:
+        self._entries += 1
+        self._add_user()
+        return self
+
+    def _add_user(self) -> None:
         with self._lock:
-            self._users, self._entries = self._users + 1, self._entries + 1
+            self._users += 1
             if self._users == 1:
                 self._inbox: SimpleQueue[tuple[Draft, asyncio.Future[None]] | None] = SimpleQueue()
                 self._thread = threading.Thread(target=self._serve, name="turngym-sampler", daemon=True)
                 release_threads()
                 self._thread.start()
-        return self
 
     def __exit__(self, *error: object) -> None:
         with self._lock:
@@ -49,13 +53,15 @@ class Engine:
                 self._thread.join()
 
     async def complete(self, draft: Draft) -> None:
-        if not self._users:  # a reply asked for outside any rollout
-            with self:
-                return await self.complete(draft)
-        if not draft.stop:
+        if draft.stop:
+            return
+        self._add_user()  # outside any rollout, the thread runs until the last reply is written
+        try:
             done = asyncio.get_running_loop().create_future()
             self._inbox.put((draft, done))
             await done
+        finally:
+            self.__exit__()
 
     @torch.inference_mode()
     def _serve(self) -> None:
