@@ -119,6 +119,19 @@ def test_a_signal_saves_the_last_whole_step(tmp_path, number, moment, saved):
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
 
 
+def test_a_mistake_that_shows_in_mid_run_loses_no_step(tmp_path):
+    class Incomplete(Repeat):
+        def step(self, action):
+            if made.agent.version == 2:
+                raise UsageError("the task has no answer")
+            return super().step(action)
+
+    made = trainer(tmp_path, env=Incomplete, steps=4)
+    with pytest.raises(UsageError, match="no answer"):
+        made.learn()
+    assert [path.name for path in made.folder.checkpoints()] == ["step-000002"]
+
+
 def test_the_newest_checkpoints_and_the_best_are_kept(tmp_path):
     class Peaking(Repeat):
         def step(self, action):
