@@ -19,7 +19,7 @@ from .panel import Terminal
 
 
 def train(settings: Values, flags: Values) -> None:
-    """Train a model. The same command resumes a run that was stopped."""
+    """Train a model. With an output_dir, the same command resumes a run that was stopped."""
     config = TrainConfig(**merged(settings, flags))
     if config.mode == "bench":
         return _bench(config)
@@ -33,7 +33,7 @@ def train(settings: Values, flags: Values) -> None:
     trainer.observers[0] = Terminal()
     try:
         trainer.learn()
-    except (KeyboardInterrupt, EnvError, ConnectionError):
+    except (KeyboardInterrupt, Exception):
         if trainer.ranks.leads and (saved := trainer.folder.checkpoints()):
             again = "The same command" if config.output_dir else f"`turngym train {trainer.folder.path}/config.toml`"
             say(f"Stopped. {again} resumes from {saved[-1]}.")

@@ -1,6 +1,7 @@
 """Run a rollout on an event loop of its own, so that it works from plain code and inside a notebook's loop alike."""
 
 import asyncio
+import atexit
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from contextlib import suppress
@@ -41,17 +42,22 @@ def iterate(produce: Callable[[Callable[[T], Awaitable[None]]], Coroutine[Any, A
         with suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(callback)
 
+    def stop() -> None:
+        tell(task.cancel)
+        thread.join()
+
     thread = threading.Thread(target=serve, name="turngym-rollout", daemon=True)
     release_threads()
     thread.start()
+    atexit.register(stop)  # a thread that is still inside torch when Python exits aborts the process
     try:
         while (item := items.get()) is not _DONE:
             yield item
             tell(room.release)
         task.result()
     finally:
-        tell(task.cancel)
-        thread.join()
+        stop()
+        atexit.unregister(stop)
 
 
 def wait_for(work: Coroutine[Any, Any, T]) -> T:

@@ -328,7 +328,7 @@ class TrainConfig(RolloutConfig):
     keep_checkpoints: int = Field(default=2, ge=1)
     """How many of the newest checkpoints are kept, besides the best."""
     token_budget: int | None = Field(default=None, ge=1)
-    """Tokens in a micro-batch; chosen for the device if unset. It changes memory and speed, not the update."""
+    """Tokens in a micro-batch (up to 4x under a long shared prompt); chosen if unset. It never changes the update."""
     trackers: list[Literal["tensorboard", "wandb"]] = Field(default=[])
     """Where else the metrics go: tensorboard, wandb or both."""
     mode: Literal["both", "explore", "train", "bench"] = "both"

@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from ..envs import UsageError, load_tasks
+from ..envs.tasks import hold_out
 from ..interactions import Episode, InteractionConfig, Summary
 from .config import RolloutConfig, TrainConfig
 from .config_files import merged, without_training
-from .play import Player, TextFunction, agent_for, as_text, hold_out
+from .play import Player, TextFunction, agent_for, as_text
 from .run_folder import require_unused
 
 _Z = 1.96

@@ -12,13 +12,14 @@ import torch
 from safetensors.torch import load_file
 
 from ..envs import UsageError, name_of
+from ..envs.tasks import hold_out
 from ..interactions import Episode, Summary
 from .actors import Actor, Served
 from .buffers import Patience, weights_file
 from .config import TrainConfig
 from .evaluation import evaluate
 from .masters import Masters
-from .play import Player, TextFunction, agent_for, hold_out, in_order
+from .play import Player, TextFunction, agent_for, in_order
 from .run_folder import RunFolder, step_of
 from .scale_config import check_scale
 from .weights import prepare

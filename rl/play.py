@@ -4,14 +4,11 @@ import contextlib
 import functools
 import math
 import numbers
-import random
-from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..agents.api import ApiAgent, is_api
 from ..envs import EnvPool, TaskEnv, UsageError, load_object, load_tasks, one_turn
-from ..envs.tasks import Rows
 from ..interactions import Episode, EpisodeWriter, InteractionConfig, InteractionManager
 from ..interactions.files import step_file
 from ..interactions.vocabulary import keep_tokenizer
@@ -19,8 +16,6 @@ from .config import RolloutConfig, TrainConfig
 
 TextFunction = Callable[..., Any]
 """trlX's `reward_fn` or `metric_fn`: called with `samples`, `prompts`, `outputs` and the tasks' other columns."""
-
-_MOST_HELD_OUT = 256
 
 
 class Prompt(TaskEnv):
@@ -129,14 +124,6 @@ def agent_for(config: RolloutConfig, trainable: bool = False, local: bool = Fals
         memory=config.memory,
         seed=config.seed,
     )
-
-
-def hold_out(tasks: Sequence[Any], fraction: float) -> tuple[Sequence[Any], Sequence[Any]]:
-    """The rows to train on and those to evaluate on. The cut is the same for every seed, so that runs compare."""
-    held = sorted(random.Random(0).sample(range(len(tasks)), min(_MOST_HELD_OUT, int(len(tasks) * fraction))))
-    kept_before = [index - count for count, index in enumerate(held)]
-    kept = Rows(len(tasks) - len(held), lambda at: tasks[at + bisect_right(kept_before, at)])
-    return kept, Rows(len(held), lambda at: tasks[held[at]])
 
 
 def in_order(episodes: list[Episode]) -> list[Episode]:

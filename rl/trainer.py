@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from ..envs import EnvError, UsageError, load_tasks, name_of
+from ..envs import UsageError, load_tasks, name_of
+from ..envs.tasks import hold_out
 from ..interactions import Episode, Summary
 from . import shaping
 from .advantage_log import log_advantages
@@ -24,7 +25,7 @@ from .losses import kl
 from .observers import Observer, Printer
 from .optimizer import learning_rate
 from .parallel import learner_for
-from .play import Player, TextFunction, agent_for, as_text, hold_out
+from .play import Player, TextFunction, agent_for, as_text
 from .ranks import Ranks
 from .registry import ADVANTAGES, SAMPLE_STRATEGIES, register_trainer
 from .rounds import rounds_for
@@ -128,7 +129,7 @@ class Trainer:
                         log_fn(stats | {f"eval/{key}": value for key, value in results.items()})
                 self._checkpoint(save_fn)
                 self.ranks.first(self.folder.publish)
-            except (KeyboardInterrupt, EnvError, UsageError, ConnectionError):
+            except (KeyboardInterrupt, Exception):
                 # Other ranks may be gone, or anywhere in their step, so only a first rank that has it all can save.
                 if self.ranks.leads and not (self._interrupts.held or self.learner.sharded or self._is_saved()):
                     self._save_checkpoint(save_fn)

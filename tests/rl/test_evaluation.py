@@ -7,10 +7,10 @@ from training import WORDS, Repeat, chat, lines
 
 from turngym.agents import ScriptedAgent
 from turngym.envs import UsageError
+from turngym.envs.tasks import hold_out
 from turngym.interactions import read_episodes
 from turngym.rl import evaluate
 from turngym.rl.evaluation import reward_interval, success_rates
-from turngym.rl.play import hold_out
 
 GUESSER = ScriptedAgent(lambda request: random.Random(request.seed).choice(WORDS))
 
