@@ -119,7 +119,7 @@ def postgresql():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["postgresql"])
+@pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
 def test_three_processes_learn_the_demo_although_each_kind_is_killed(tmp_path, kind):
     run, log = tmp_path / "run", tmp_path / "log"
     with contextlib.ExitStack() as stack:
