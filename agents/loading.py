@@ -1,12 +1,20 @@
 """From a name, a folder or a live object to an agent."""
 
 import os
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedModel,
+)
 
 from ..envs import UsageError
 from .api import ApiAgent, is_api
@@ -72,8 +80,7 @@ def load_agent(
     if device != "auto" and isinstance(model, torch.nn.Module):
         model.to(pick_device(device))
 
-    ends = getattr(getattr(stock, "generation_config", None), "eos_token_id", None)
-    ends = ends if isinstance(ends, list) else [] if ends is None else [ends]
+    ends = _end_ids(getattr(stock, "generation_config", None))
     if not isinstance(stock, PreTrainedModel):
         chat = Chat(tokenizer, chat_template, chat_template_kwargs, ends)
         return TokenAgent(chat, Engine(lambda: GenerateStepper(model, chat), lambda: lambda: None))
@@ -82,6 +89,21 @@ def load_agent(
     if tokenizer.vocab_size > known:
         raise UsageError(f"the tokenizer has {len(tokenizer)} tokens and the model {known}: they are not a pair")
     return ModelAgent(model, chat, pick_dtype(dtype, stock.device), memory_fraction, plain, pool_tokens)
+
+
+def load_outline(model: Any, tokenizer: Any, template: str | None, variables: Any) -> tuple[str, Any, Chat]:
+    """A named model's location, config and chat, without its weights."""
+    shape = generation = _open(AutoConfig, name := _locate(model))
+    with suppress(OSError):
+        generation = GenerationConfig.from_pretrained(name)
+    if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
+        tokenizer = _load_tokenizer(_locate(tokenizer or name))
+    return name, shape, Chat(tokenizer, template, variables, _end_ids(generation))
+
+
+def _end_ids(config: Any) -> list[int]:
+    ends = getattr(config, "eos_token_id", None)
+    return ends if isinstance(ends, list) else [] if ends is None else [ends]
 
 
 def _locate(name: str | os.PathLike[str]) -> str:

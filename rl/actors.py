@@ -13,6 +13,8 @@ from torch import nn
 
 from ..agents import ModelAgent, TokenSequence
 from ..agents.chat import Chat
+from ..agents.hardware import pick_device, pick_dtype
+from ..agents.loading import load_outline
 from ..agents.token_agent import TokenAgent
 from ..agents.vllm import Probe, VllmSampler
 from ..agents.vllm_server import OwnServer, Server
@@ -23,6 +25,7 @@ from .masters import Masters, rebuilt
 from .play import agent_for
 from .run_folder import make_folder
 from .scoring import Scorer
+from .weights import is_adapter
 
 Install = Callable[[], None]
 
@@ -190,13 +193,20 @@ class Served(Actor):
 
 
 def served_agent(config: RolloutConfig) -> VllmAgent:
-    """For rollouts and evaluation: the model is loaded here, and synced once."""
-    source, place = agent_for(config, local=True), config.output_dir and config.output_dir.expanduser()
-    actor = Served(source, Masters(getattr(source, "model", None)), config, lambda: place)
-    if place:
-        make_folder(place)
-    actor.capture()()
-    return actor.agent
+    """For rollouts and evaluation. Servers that start on a named model need no copy of it here, and no sync."""
+    if config.vllm.urls or not isinstance(config.model, str | Path) or is_adapter(config.model):
+        source, place = agent_for(config, local=True), config.output_dir and config.output_dir.expanduser()
+        actor = Served(source, Masters(getattr(source, "model", None)), config, lambda: place)
+        if place:
+            make_folder(place)
+        actor.capture()()
+        return actor.agent
+    name, shape, chat = load_outline(config.model, config.tokenizer, config.chat_template, config.chat_template_kwargs)
+    limit = getattr(shape.get_text_config(), "max_position_embeddings", None)
+    agent = VllmAgent(chat, limit, pick_dtype(config.dtype, pick_device(config.device)), config)
+    agent.start(name, None, "--tokenizer", chat.tokenizer.name_or_path or name)
+    agent.sampler.sync(None)
+    return agent
 
 
 def _is_tied(model: Any) -> bool:

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import scaling
 from games import Chatter
-from scaling import running, until
+from scaling import running, turngym, until
 
 from turngym.agents import load_agent
 from turngym.envs import UsageError
@@ -137,8 +137,8 @@ class TestAServerAtAnAddress:
         with pytest.raises(UsageError, match="does not hold the trainer's weights"):
             trainer(other, tmp_path / "run", {"urls": [fresh]}, lora={"r": 4}, **SHORT).learn()
 
-    def test_free_text_stops_where_it_should_and_repeats_with_its_seed(self, model, url, tmp_path):
-        interaction = {"max_response_length": 24, "stop_sequences": list("abcdefg"), "temperature": 0.7}
+    def test_free_text_stops_for_each_reason_and_repeats_with_its_seed(self, model, url, tmp_path):
+        interaction = {"max_response_length": 24, "stop_sequences": list("abcde"), "temperature": 1.7}
         settings = SHORT | {"env": Chatter, "interaction": interaction, "groups": 12, "steps": 2}
         assert largest_gap(trainer(model, tmp_path / "a", {"urls": [url]}, **settings).learn()) < 1e-3
         trainer(model, tmp_path / "b", {"urls": [url]}, **settings | {"steps": 1}).learn()
@@ -148,9 +148,9 @@ class TestAServerAtAnAddress:
         assert first == second
         assert len({turns[0].action for turns in first.values()}) > 40
         turns = [turn for turns in first.values() for turn in turns]
-        assert {turn.stop for turn in turns} >= {"length", "stop_sequence"}
+        assert {turn.stop for turn in turns} == {"eos", "length", "stop_sequence"}
         for turn in turns:
-            assert not set(turn.action[:-1]) & set("abcdefg")
+            assert not set(turn.action[:-1]) & set("abcde")
 
     def test_a_logit_mask_is_kept_to(self, model, url, tmp_path):
         size = len(scaling.tokenizer())
@@ -195,6 +195,14 @@ class TestAServerAtAnAddress:
 
 
 @pytest.mark.slow
+def test_a_server_at_an_address_follows_tied_embeddings(tmp_path):
+    model = scaling.model_folder(tmp_path / "model", tied=True)
+    with serving(model) as url:
+        metrics = trainer(model, tmp_path / "run", {"urls": [url]}, **SHORT).learn()
+    assert max(step["logprob_gap"] for step in metrics) < 1e-3
+
+
+@pytest.mark.slow
 def test_an_own_server_follows_tied_embeddings_and_its_death_is_an_error(tmp_path):
     model, metrics = scaling.model_folder(tmp_path / "model", tied=True), []
 
@@ -212,6 +220,30 @@ def test_an_own_server_follows_tied_embeddings_and_its_death_is_an_error(tmp_pat
     assert [path.name for path in made.folder.checkpoints()] == ["step-000003"]
     assert not [episode for episode in read_episodes(tmp_path / "run") if episode.failed]
     assert not list(tmp_path.glob("run/*.partial"))
+
+
+@pytest.mark.slow
+def test_an_own_server_serves_sharded_adapters_in_bfloat16_and_ends_with_killed_ranks(tmp_path):
+    model, run, log = scaling.model_folder(tmp_path / "model"), tmp_path / "run", tmp_path / "log"
+    changes = {"backend": "vllm", "vllm": OWN, "lora": {"r": 4}, "dtype": "bfloat16", "shard": True, "sync_offset": 1}
+    file = scaling.config_file(tmp_path / "run.toml", scaling.settings(model, run, groups=2, steps=999, **changes))
+    with running(*scaling.torchrun("-m", "turngym.cli", "train", file), log=log) as process:
+        until(lambda: process.poll() is not None or (run / "episodes/step-000004.jsonl").exists(), 900)
+        assert process.poll() is None, log.read_text()
+        assert own_servers()
+        started = psutil.Process(process.pid).children(recursive=True)
+        for rank in psutil.Process(process.pid).children():
+            rank.kill()
+        until(lambda: all(not each.is_running() or each.status() == "zombie" for each in started), 60)
+
+
+@pytest.mark.slow
+def test_a_rollout_starts_a_server_on_the_named_model(tmp_path):
+    flags = ["--model", scaling.model_folder(tmp_path / "model"), "--env", scaling.GAME, "--groups", 2]
+    flags += ["--backend", "vllm", "--vllm.python", PYTHON, f"--vllm.args={ARGUMENTS}", "--interaction.max-turns", 3]
+    with running(*turngym("rollout", *flags, "--output-dir", tmp_path / "out"), log=tmp_path / "log") as process:
+        assert process.wait(900) == 0, (tmp_path / "log").read_text()
+    assert [episode.failed for episode in read_episodes(tmp_path / "out")] == [False] * 16
 
 
 def test_a_missing_vllm_and_a_missing_server_are_named(tmp_path):
