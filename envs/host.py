@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from .background import Job, settle
 from .checks import Checker
-from .contract import End, Step
+from .contract import End, FinalReward, Step
 from .errors import EnvError, UsageError
 from .generators import Habits, PrivateGenerators
 from .loading import format_error
@@ -107,7 +107,8 @@ class LocalHost:
             env = env.env
         if not hasattr(env, "finish"):
             return 0.0
-        return self._check.reward(self._generators.step(functools.partial(self._call, env.finish), end), "finish")
+        paid = self._generators.step(functools.partial(self._call, env.finish), end)
+        return FinalReward(self._check.reward(paid, "finish"), paid.info if isinstance(paid, FinalReward) else None)
 
     def close(self) -> None:
         if not self._borrowed and hasattr(self._env, "close"):

@@ -9,6 +9,7 @@ from typing import Any
 from ..agents import Agent, ContextFullError, Reply, Request, Sampling, Transcript
 from ..agents.types import assistant_message, is_open
 from ..envs import Action, End, EnvError, Instance, Message, Observation, Step, UsageError
+from ..envs.contract import FinalReward
 from .config import InteractionConfig
 from .episode import Episode, Turn
 from .files import plain
@@ -89,7 +90,10 @@ class Player:
             episode.end = await self._turns(episode, env, first, transcript, seed)
             episode.reward = sum((turn.reward for turn in episode.turns), 0.0)
             if episode.end in ("max_turns", "context_full"):
-                episode.add_reward(await env.finish(episode.end, self.config.env_timeout))
+                paid = await env.finish(episode.end, self.config.env_timeout)
+                episode.add_reward(float(paid))
+                if episode.turns and isinstance(paid, FinalReward):
+                    episode.turns[-1].info |= paid.info
         except EnvError as error:
             episode.fail(str(error), error.end)
 

@@ -170,11 +170,12 @@ def test_a_budget_is_an_error_that_the_loop_may_catch(config, end, catches):
                 messages += [user("on"), await ask(client, *messages, user("on"))]
         except openai.BadRequestError as error:
             if catches:
-                return -1.0
+                return {"reward": -1.0, "success": True}
             raise RuntimeError("wrapped by a framework") from error
 
     episode = played(play, **config)
     assert (episode.end, episode.reward) == (end, -1 if catches else 0)
+    assert episode.success is (True if catches else None)
 
 
 @pytest.mark.parametrize(
