@@ -129,7 +129,10 @@ class Trainer:
                         log_fn(stats | {f"eval/{key}": value for key, value in results.items()})
                 self._checkpoint(save_fn)
                 self.ranks.first(self.folder.publish)
-            except (KeyboardInterrupt, Exception):
+            except (KeyboardInterrupt, Exception) as error:
+                crashed = not isinstance(error, KeyboardInterrupt | EnvError | UsageError | ConnectionError)
+                if crashed and self.config.most_stale:  # With overlap, only a scheduled checkpoint resumes exactly.
+                    raise
                 # Other ranks may be gone, or anywhere in their step, so only a first rank that has it all can save.
                 if self.ranks.leads and not (self._interrupts.held or self.learner.sharded or self._is_saved()):
                     self._save_checkpoint(save_fn)
