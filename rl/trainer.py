@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from ..envs import UsageError, load_tasks, name_of
+from ..envs import EnvError, UsageError, load_tasks, name_of
 from ..envs.tasks import hold_out
 from ..interactions import Episode, Summary
 from . import shaping
