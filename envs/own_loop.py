@@ -116,9 +116,7 @@ class LoopEnv(gymnasium.Env):
             if _BUDGET_SPENT not in format_error(error):  # Frameworks wrap errors in their own.
                 raise
             return 0.0
-        return (
-            FinalReward(float(reward), info) if isinstance(reward, Real) else reward
-        )
+        return FinalReward(float(reward), info) if isinstance(reward, Real) else reward
 
     async def close(self) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
         await self._end()
