@@ -130,12 +130,21 @@ class DatabaseRounds(_ReadRounds):
         database, config, now = self._database, self.config, self._task
         database.announce(step=step - 1)
         database.ask_for(range(now, now + self._rounds_due(step) * config.groups))
+        episodes = self._wait_for(numbers := range(now, now + config.groups))
+        # A strategy that plays only now and then finds a round that has waited for too long.
+        if any(step - 1 - episode.policy_version > config.most_stale for episode in episodes):
+            database.ask_again(list(numbers))
+            return self._wait_for(numbers)
+        return episodes
+
+    def _wait_for(self, numbers: range) -> list[Episode]:
+        database, config = self._database, self.config
         patience, before = Patience(config.buffer.timeout), 0
-        while missing := database.missing(now + config.groups):
+        while missing := database.missing(numbers.stop):
             patience = patience if missing == before else Patience(config.buffer.timeout)
             before = missing
             patience.wait("no episodes came; is a process with --mode explore running on this output_dir?")
-        return database.read(range(now, now + config.groups))
+        return database.read(numbers)
 
 
 class Patience:

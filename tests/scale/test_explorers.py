@@ -64,6 +64,12 @@ def test_a_buffer_can_be_filled_first_and_trained_on_later(tmp_path, shared):
     assert [line["staleness/max"] for line in made.learn()] == [0, 1, 2]
 
 
+def test_a_strategy_that_plays_now_and_then_keeps_to_the_bound(tmp_path, shared):
+    settings = shared | {"steps": 4, "group_size": 4, "algorithm": {"name": "rft", "n_improve_steps": 3}}
+    learn_with_explorers(trainer(tmp_path, mode="train", sync_offset=1, buffer={"timeout": 30}, **settings), 1)
+    assert {(episode.step, episode.policy_version) for episode in read_episodes(tmp_path)} == {(1, 0), (4, 3)}
+
+
 def test_neither_side_waits_for_ever(tmp_path, shared):
     made = trainer(tmp_path, mode="train", buffer={"timeout": 0.1}, **shared)
     with pytest.raises(ConnectionError, match="--mode explore"):
