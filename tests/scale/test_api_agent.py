@@ -96,6 +96,12 @@ def test_choices_are_sent_as_a_constraint_and_an_illegal_reply_is_an_error():
     assert "'c' is not one of the choices" in episode.error
 
 
+def test_a_reply_of_deep_json_costs_its_episode():
+    with serving(says("[" * 100_000)) as (url, _):
+        [episode] = play(url, lambda: Chatter(info={"choices": ["a", "b"]}))
+    assert "sent no chat completion" in episode.error
+
+
 def test_every_turn_says_why_it_stopped():
     full = 400, {"error": {"code": "context_length_exceeded"}}, {}
     with serving(says("go</a> on"), says("cut", "length"), says("done"), full) as (url, _):
