@@ -45,9 +45,14 @@ class Checker:
         terminated, truncated = bool(terminated), bool(truncated)
         ended = terminated or truncated
         observation = "" if observation is None and ended else self._observation(observation, "step")
-        return Step(observation, self._info(info, "step", ended), self.reward(reward, "step"), terminated, truncated)
+        return Step(observation, self._info(info, "step", ended), self._reward(reward, "step"), terminated, truncated)
 
-    def reward(self, reward: Any, method: str) -> float:
+    def finish(self, result: Any) -> Step:
+        """A reward, or a reward and more `info` for the last turn."""
+        reward, info = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+        return Step("", self._info(info, "finish", ended=True), self._reward(reward, "finish"))
+
+    def _reward(self, reward: Any, method: str) -> float:
         if reward is not None and type(reward) is not float:
             if (
                 not hasattr(reward, "__float__")

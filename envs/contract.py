@@ -42,20 +42,9 @@ class Action(str):
         return action
 
 
-class FinalReward(float):
-    """What `finish` pays, with more `info` for the last turn."""
-
-    info: dict[str, Any]
-
-    def __new__(cls, reward: float, info: dict[str, Any] | None = None) -> Self:
-        paid = super().__new__(cls, reward)
-        paid.info = dict(info or {})
-        return paid
-
-
 @dataclass(slots=True)
 class Step:
-    """A checked result of `reset` or `step`, which the environment can no longer change."""
+    """A checked result of `reset`, `step` or `finish`, which the environment can no longer change."""
 
     observation: Observation
     info: dict[str, Any]

@@ -5,9 +5,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import cloudpickle
+
 from .background import Job, settle
 from .checks import Checker
-from .contract import End, FinalReward, Step
+from .contract import End, Step
 from .errors import EnvError, UsageError
 from .generators import Habits, PrivateGenerators
 from .loading import format_error
@@ -24,11 +26,9 @@ class Host(Protocol):
     One thread makes the calls. `abort` comes from another, and so may `close` if the first is stuck.
     """
 
-    def reset(self, seed: int | None, options: dict[str, Any] | None) -> Step: ...
-
-    def step(self, action: str) -> Step: ...
-
-    def finish(self, end: End) -> float: ...
+    def call(self, method: str, *arguments: Any) -> Step:
+        """`reset(seed, options)`, `step(action)` or `finish(end)`."""
+        ...
 
     def close(self) -> None: ...
 
@@ -70,6 +70,21 @@ class LocalHost:
         self._job: Job | None = None
         self.steps_on_loop = False
 
+    def call(self, method: str, *arguments: Any) -> Step:
+        return getattr(self, method)(*arguments)
+
+    def pickled_call(self, method: str, *arguments: Any) -> bytes:
+        """The result of a call from another process, or the exception to raise there."""
+        try:
+            step = self.call(method, *arguments)
+        except (Exception, SystemExit) as error:
+            return cloudpickle.dumps(failure(self._source.name, method, error))
+        try:
+            return cloudpickle.dumps(step)
+        except Exception:
+            step.info = _sendable(step.info)
+            return cloudpickle.dumps(step)
+
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Step:
         def reset() -> Any:
             if self._env is None:
@@ -101,14 +116,13 @@ class LocalHost:
             step.truncated = True
         return step
 
-    def finish(self, end: End) -> float:
+    def finish(self, end: End) -> Step:
         env = self._env
         while not hasattr(env, "finish") and hasattr(env, "env"):  # gymnasium's wrappers do not pass it on.
             env = env.env
         if not hasattr(env, "finish"):
-            return 0.0
-        paid = self._generators.step(functools.partial(self._call, env.finish), end)
-        return FinalReward(self._check.reward(paid, "finish"), paid.info if isinstance(paid, FinalReward) else None)
+            return Step("", {})
+        return self._check.finish(self._generators.step(functools.partial(self._call, env.finish), end))
 
     def close(self) -> None:
         if not self._borrowed and hasattr(self._env, "close"):
@@ -131,6 +145,17 @@ class LocalHost:
 
     def _started(self, job: Job) -> None:
         self._job = job
+
+
+def _sendable(value: Any) -> Any:
+    """`value`, with whatever cannot leave this process, such as an open file, replaced by its `repr`."""
+    if isinstance(value, dict):
+        return {key: _sendable(item) for key, item in value.items()}
+    try:
+        cloudpickle.dumps(value)
+    except Exception:
+        return repr(value)
+    return value
 
 
 def failure(name: str, method: str, error: BaseException) -> Exception:

@@ -13,14 +13,13 @@ import secrets
 import ssl
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 import gymnasium
 from pydantic import ValidationError
 
 from .completions import ChatRequest
-from .contract import Action, End, FinalReward, Message
+from .contract import Action, End, Message
 from .errors import EnvError
 from .loading import check_arguments, format_error, require
 from .serving import Answer, HttpServer, Post
@@ -111,12 +110,11 @@ class LoopEnv(gymnasium.Env):
         code = "context_length_exceeded" if end == "context_full" else end
         self._refuse((400, {"error": {"message": f"{_BUDGET_SPENT}: {end}", "code": code}}))
         try:
-            reward, info = await self._result()
+            return await self._result()
         except Exception as error:
             if _BUDGET_SPENT not in format_error(error):  # Frameworks wrap errors in their own.
                 raise
             return 0.0
-        return FinalReward(float(reward), info) if isinstance(reward, Real) else reward
 
     async def close(self) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
         await self._end()

@@ -14,8 +14,9 @@ from typing import Any, Literal, Self
 from .contract import FIRST_EVALUATION_SEED
 from .errors import UsageError
 from .host import CLOSE_TIMEOUT, Hosts, LocalHosts, check_methods
-from .instance import Instance, Mailbox
+from .instance import Instance
 from .loading import name_of, suggestion
+from .mailbox import Mailbox
 from .process_host import ProcessHosts
 from .ray_host import RayHosts
 from .sources import Source, resolve
@@ -95,7 +96,7 @@ class EnvPool:
             self._mailbox, self._slots = Mailbox(), asyncio.Semaphore(self._max_envs)
         mailbox, member = self._mailbox, self._pick(seed)
         async with self._slots:
-            instance = member.idle.pop() if member.idle else await self._start(member)
+            instance = member.idle.pop() if member.idle else await self._start(member, mailbox)
             instance.mailbox = mailbox
             try:
                 yield instance
@@ -112,13 +113,13 @@ class EnvPool:
         chance = random.Random(None if seed is None else f"mixture {seed}")
         return chance.choices(self._members, [member.weight for member in self._members])[0]
 
-    async def _start(self, member: _Member) -> Instance:
+    async def _start(self, member: _Member, mailbox: Mailbox) -> Instance:
         spare = next((other.idle for other in self._members if other.idle), None)
         replaced = spare.pop() if spare and len(self._live) >= self._max_envs else None
         if replaced:
             await replaced.aclose()
             self._live.discard(replaced)
-        instance = Instance(member.name, member.hosts.make(), member.own_task)
+        instance = Instance(member.name, member.hosts.make(), mailbox, member.own_task)
         self._live.add(instance)
         return instance
 

@@ -13,12 +13,11 @@ from typing import Any
 
 import cloudpickle
 
-from .contract import End, Step
+from .contract import Step
 from .errors import EnvError, UsageError
 from .generators import Habits
-from .host import CLOSE_TIMEOUT, LocalHost, failure
+from .host import CLOSE_TIMEOUT, LocalHost
 from .loading import format_error, require
-from .process_host import pickled
 from .sources import Source
 
 _starting = threading.Lock()
@@ -82,15 +81,6 @@ class RayHost:
         self._ray, self._name, self._start = ray, name, start
         self._actor: Any = None
 
-    def reset(self, seed: int | None, options: dict[str, Any] | None) -> Step:
-        return self._call("reset", seed, options)
-
-    def step(self, action: str) -> Step:
-        return self._call("step", action)
-
-    def finish(self, end: End) -> float:
-        return self._call("finish", end)
-
     def close(self) -> None:
         if self._actor is not None:
             with contextlib.suppress(self._ray.exceptions.RayError):
@@ -101,11 +91,11 @@ class RayHost:
         if self._actor is not None and self._ray.is_initialized():
             self._ray.kill(self._actor)
 
-    def _call(self, *request: Any) -> Any:
+    def call(self, method: str, *arguments: Any) -> Step:
         if self._actor is None:
             self._actor = self._start()
         try:
-            answer = pickle.loads(self._ray.get(self._actor.call.remote(*request)))
+            answer = pickle.loads(self._ray.get(self._actor.call.remote(method, *arguments)))
         except self._ray.exceptions.RayError as error:
             raise EnvError(f"{self._name}: its Ray actor died: {error}") from None
         if isinstance(answer, Exception):
@@ -122,11 +112,8 @@ class _Actor:
         try:
             self._host = self._host or LocalHost(pickle.loads(self._recipe), Habits(seeds=False))
         except Exception as error:
-            return pickled(UsageError(f"{self._name} cannot be loaded on a Ray worker:\n{format_error(error)}"))
-        try:
-            return pickled(getattr(self._host, method)(*arguments))
-        except (Exception, SystemExit) as error:
-            return pickled(failure(self._name, method, error))
+            return pickle.dumps(UsageError(f"{self._name} cannot be loaded on a Ray worker:\n{format_error(error)}"))
+        return self._host.pickled_call(method, *arguments)
 
 
 def _with_own_code(value: Any) -> bytes:

@@ -1,7 +1,6 @@
 """The client of `turngym serve-env`. Calls are numbered, so one that is sent again is never applied twice."""
 
 import contextlib
-import dataclasses
 import functools
 import json
 import os
@@ -12,7 +11,7 @@ from typing import Any
 import gymnasium
 import httpx
 
-from .contract import End
+from .contract import Action, End
 from .errors import EnvError, UsageError
 from .values import plain_json
 
@@ -48,13 +47,13 @@ class RemoteEnv(gymnasium.Env):
         return step["observation"], step["info"]
 
     def step(self, action: str) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        calls = [dataclasses.asdict(call) for call in getattr(action, "tool_calls", ())]
-        reasoning, stop = getattr(action, "reasoning", ""), getattr(action, "stop", "eos")
-        step = self._call("step", action=action, reasoning=reasoning, stop=stop, tool_calls=calls)
+        fields = vars(action if isinstance(action, Action) else Action(action))
+        step = self._call("step", action=action, **fields)
         return step["observation"], step["reward"], step["terminated"], step["truncated"], step["info"]
 
-    def finish(self, end: End) -> float:
-        return self._call("finish", end=end)["reward"]
+    def finish(self, end: End) -> tuple[float, dict[str, Any]]:
+        step = self._call("finish", end=end)
+        return step["reward"], step["info"]
 
     def close(self) -> None:
         self._closed = True

@@ -31,6 +31,8 @@ class _Call(BaseModel):
     reasoning: Any = ""
     stop: Stop = "eos"
     tool_calls: list[ToolCall] = []
+    said: Any = None
+    usage: tuple[int, int] = (0, 0)
     end: End = "max_turns"
 
 
@@ -114,9 +116,7 @@ class EnvServer(HttpServer):
             if session.instance is None:
                 return _error(409, "the episode has ended: reset first")
             result = await self._start(session.instance, method, call)
-            if not isinstance(result, Step):
-                return 200, {"reward": result}
-            ended = result.terminated or result.truncated
+            ended = method == "finish" or result.terminated or result.truncated
             return 200, {name: getattr(result, name) for name in Step.__slots__}
         except (EnvError, UsageError) as error:
             return _error(500, str(error), getattr(error, "end", "usage"))
@@ -125,14 +125,14 @@ class EnvServer(HttpServer):
             if ended:
                 await session.release()
 
-    def _start(self, instance: Instance, method: str, call: _Call) -> Awaitable[Step | float]:
+    def _start(self, instance: Instance, method: str, call: _Call) -> Awaitable[Step]:
         if method == "reset":
             return instance.reset(call.seed, call.options, self._call_timeout)
         if method == "finish":
             return instance.finish(call.end, self._call_timeout)
-        return instance.step(
-            Action(str(call.action), str(call.reasoning), call.stop, call.tool_calls), self._call_timeout
-        )
+        action = Action(str(call.action), str(call.reasoning), call.stop, call.tool_calls)
+        action.said, action.usage = call.said, call.usage
+        return instance.step(action, self._call_timeout)
 
     async def _close(self, key: str) -> None:
         if session := self._sessions.pop(key, None):

@@ -2,9 +2,10 @@
 
 import asyncio
 import atexit
+import gc
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Generator
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator
+from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -12,6 +13,23 @@ from ..agents import release_threads
 
 T = TypeVar("T")
 _DONE: Any = object()
+_YOUNG_OBJECTS = 20_000
+
+
+@contextmanager
+def rare_collections() -> Iterator[None]:
+    """Let the garbage collector wait for more new objects than the turns in flight hold.
+
+    It would otherwise take those for long-lived, and so walk all of torch's objects every few thousand turns.
+    """
+    young, *older = gc.get_threshold()
+    if raised := 0 < young < _YOUNG_OBJECTS:
+        gc.set_threshold(_YOUNG_OBJECTS, *older)
+    try:
+        yield
+    finally:
+        if raised:
+            gc.set_threshold(young, *older)
 
 
 def iterate(produce: Callable[[Callable[[T], Awaitable[None]]], Coroutine[Any, Any, None]], ahead: int) -> Generator[T]:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from ..agents import Agent, Sampling
 from ..envs import EnvPool, Isolation, UsageError, load_object, load_tasks
-from .background import iterate, wait_for
+from .background import iterate, rare_collections, wait_for
 from .config import InteractionConfig
 from .episode import Episode
 from .files import EpisodeWriter, step_file
@@ -175,6 +175,7 @@ class InteractionManager:
         """Play `games` with a bounded number in flight. The first error cancels the rest, and is raised."""
         games = iter(games)
         async with AsyncExitStack() as stack:
+            stack.enter_context(rare_collections())
             folder = self.config.output_dir
             writer = stack.enter_context(EpisodeWriter(step_file(folder, step))) if folder else None
             if folder:

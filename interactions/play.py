@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,6 @@ from typing import Any
 from ..agents import Agent, ContextFullError, Reply, Request, Sampling, Transcript
 from ..agents.types import assistant_message, is_open
 from ..envs import Action, End, EnvError, Instance, Message, Observation, Step, UsageError
-from ..envs.contract import FinalReward
 from .config import InteractionConfig
 from .episode import Episode, Turn
 from .files import plain
@@ -41,32 +41,38 @@ class Conversation:
     def restart(self, observation: Observation) -> None:
         if not (messages := _as_messages(observation)):
             raise UsageError("a conversation cannot begin with an empty list of messages")
-        self.opening = ([] if messages[0]["role"] == "system" else self.system) + messages
-        self.turns: list[list[Message]] = []
-        self.log += messages if self.log else self.opening
+        self.seen = ([] if messages[0]["role"] == "system" else self.system) + messages
+        self.starts: list[int] = []
+        """Where in `seen` each turn begins."""
+        self.log += messages if self.log else self.seen
 
     def add_reply(self, message: Message) -> None:
         """Add a reply, in place of its own beginning if that was left open."""
-        latest = self.turns[-1] if self.turns else self.opening
-        if latest[-1]["role"] == "assistant" and (self.turns or len(latest) > 1):
+        if is_open(self.seen):
+            self.seen.pop()
             self.log.pop()
-            latest.pop()
-        if latest:
-            self.turns.append([])
-        self.turns[-1].append(message)
-        self.log.append(message)
+        if self.starts[-1:] != [len(self.seen)]:
+            self.starts.append(len(self.seen))
+        self.add([message])
 
-    def add_observation(self, observation: Observation) -> None:
-        self.log += _as_messages(observation)
-        self.turns[-1] += _as_messages(observation)
+    def add(self, messages: list[Message]) -> None:
+        self.seen += messages
+        self.log += messages
 
     def visible(self, history: int | None) -> list[Message]:
-        """The opening and the last `history` turns. The latest observation, or open reply, is always among them."""
-        turns = self.turns if history is None else self.turns[-max(history, 1) :]
-        if history == 0 and turns and len(turns[0]) > 1:  # joined to the task, as templates want roles to alternate
-            *before, task = self.opening
-            return [*before, task | {"content": f"{task['content']}\n\n{_as_text(turns[0][1:])}"}]
-        return self.opening + [message for turn in turns for message in turn]
+        """The opening, the last `history` turns, and in any case the latest observation and a reply that is open."""
+        seen = self.seen
+        if history is None:
+            return seen[:]
+        end = len(seen) - is_open(seen)
+        if not (ended := bisect_left(self.starts, end)):
+            return seen[:]
+        opening, start = seen[: self.starts[0]], self.starts[max(ended - max(history, 1), 0)]
+        if history:
+            return opening + seen[start:]
+        *before, task = opening  # The observation is joined to it, as templates want roles to alternate.
+        joined = f"{task.get('content') or ''}\n\n{_as_text(seen[start + 1 : end])}"
+        return [*before, task | {"content": joined}, *seen[end:]]
 
 
 class Player:
@@ -90,10 +96,10 @@ class Player:
             episode.end = await self._turns(episode, env, first, transcript, seed)
             episode.reward = sum((turn.reward for turn in episode.turns), 0.0)
             if episode.end in ("max_turns", "context_full"):
-                paid = await env.finish(episode.end, self.config.env_timeout)
-                episode.add_reward(float(paid))
-                if episode.turns and isinstance(paid, FinalReward):
-                    episode.turns[-1].info |= paid.info
+                last = await env.finish(episode.end, self.config.env_timeout)
+                episode.add_reward(last.reward)
+                if episode.turns:
+                    episode.turns[-1].info |= last.info
         except EnvError as error:
             episode.fail(str(error), error.end)
 
@@ -137,7 +143,7 @@ class Player:
                 written = reply.message["content"] if reply.text is None else reply.text
                 conversation.add_reply(assistant_message(written + _as_text(observation)))
             else:
-                conversation.add_observation(observation)
+                conversation.add(_as_messages(observation))
             if step.terminated or step.truncated:
                 return "terminated" if step.terminated else "truncated"
         return "max_turns"

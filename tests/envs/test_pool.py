@@ -104,6 +104,21 @@ def test_blocking_environments_wait_side_by_side():
     assert {int(steps[1].observation) for steps in episodes} == set(range(100))
 
 
+def test_calls_that_are_given_up_before_their_threads_wake_hold_up_no_other():
+    async def main(pool):
+        for lap in range(6):
+            episodes = [asyncio.ensure_future(play(pool, ["a"] * 3, timeout=20)) for _ in range(60)]
+            for _ in range(lap + 1):
+                await asyncio.sleep(0)
+            for episode in episodes[::2]:
+                episode.cancel()
+            played = await asyncio.gather(*episodes, return_exceptions=True)
+            assert [len(steps) for steps in played[1::2]] == [4] * 30
+
+    with EnvPool(Echo) as pool:
+        asyncio.run(main(pool))
+
+
 def test_an_instance_stays_on_the_thread_that_made_it():
     class Database(Echo):
         def __init__(self):
@@ -272,7 +287,7 @@ def test_finish_adds_a_reward_if_the_environment_has_it(env, reward):
     async def main(pool):
         async with pool.lease() as instance:
             await instance.reset(0, None)
-            return await instance.finish("max_turns", 5)
+            return (await instance.finish("max_turns", 5)).reward
 
     with EnvPool(env) as pool:
         assert asyncio.run(main(pool)) == reward

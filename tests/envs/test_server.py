@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import queue
 import socket
 import subprocess
@@ -14,9 +15,11 @@ import numpy as np
 import pytest
 from playing import Echo, play_all
 
+from turngym.agents import ScriptedAgent
 from turngym.envs import Action, EnvError, EnvPool, ToolCall, UsageError
 from turngym.envs.remote import RemoteEnv
 from turngym.envs.server import EnvServer
+from turngym.interactions import InteractionConfig, InteractionManager
 
 
 @contextlib.contextmanager
@@ -61,6 +64,24 @@ class Counter(Echo):
             self.closed.set()
 
 
+def test_a_served_loop_gets_whole_completions_and_keeps_its_info_when_a_budget_ends_it():
+    openai = pytest.importorskip("openai")
+
+    async def play(client, task):
+        ask = functools.partial(client.chat.completions.create, model="", messages=[{"role": "user", "content": "Go"}])
+        first = await ask()
+        with pytest.raises(openai.BadRequestError):
+            await ask()
+        return {"reward": 0.5, "said": first.choices[0].message.content, "tokens": first.usage.total_tokens}
+
+    action = Action("So <call>", tool_calls=[ToolCall("0", "f")])
+    action.said, action.usage = "So", (3, 4)
+    with serving(play) as url:
+        (episode,) = InteractionManager(ScriptedAgent([action]), InteractionConfig(max_turns=1)).rollout(url)
+    assert (episode.end, episode.reward) == ("max_turns", 0.5)
+    assert (episode.turns[0].info["said"], episode.turns[0].info["tokens"]) == ("So", 7)
+
+
 def test_episodes_play_over_http_as_they_do_in_process():
     action = Action("é\ud800", "why", "length", [ToolCall("0", "f", {"x": [1]}, "bad")])
     task = {"task": {"nested": [1, {"a": None}], "n": np.int64(3)}}
@@ -69,7 +90,7 @@ def test_episodes_play_over_http_as_they_do_in_process():
             episodes = play_all(pool, [[action, "end"]] * 8, options=task)
         with RemoteEnv(url) as env:
             env.reset()
-            assert env.finish("max_turns") == -1
+            assert env.finish("max_turns") == (-1, {})
     for seed, (first, second, last) in enumerate(episodes):
         assert first.observation == [{"role": "user", "content": f"seed {seed}"}]
         assert first.info == {"options": task, "array": [0, 1]}

@@ -61,7 +61,7 @@ def test_an_id_works_without_spaces_with_async_methods_finish_and_its_time_limit
             for _ in range(2):
                 assert (await instance.reset(0, None)).observation == "registered"
                 assert [(await instance.step("a")).truncated for _ in range(2)] == [False, True]
-            return await instance.finish("max_turns")
+            return (await instance.finish("max_turns")).reward
 
     try:
         for env in ["registers.py:Own-v0", "Own-v0", "Own"]:

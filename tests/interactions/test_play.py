@@ -58,6 +58,12 @@ def test_continue_appends_the_observation_inside_the_open_reply(history):
     assert [message["content"] for message in episode.messages] == ["T", "r0<1>r1<2>r2", "a", "r3", "end"]
 
 
+@pytest.mark.parametrize(("history", "last"), [(1, "T|r1|b|r2<1>"), (0, "T\n\nb|r2<1>")])
+def test_a_continued_reply_still_sees_the_observation_that_it_answers(history, last):
+    seen, _ = shown("T", "a", "b", ("<1>", {"continue": True}), "end", history_turns=history)
+    assert seen[-2:] == [last.rpartition("|")[0], last]
+
+
 def test_a_continued_observation_is_masked_and_stays_text():
     agent, found = speaker(["ask</q>", "done", "bye"]), ("[<|im_end|>]", {"continue": True})
     episode = recite(agent, "T", found, "a", "end", stop_sequences=["</q>"])
