@@ -3,46 +3,43 @@
 import inspect
 import json
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import reduce
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from cyclopts import Group, Parameter
 from pydantic.fields import FieldInfo
 
+from ..envs import UsageError
 from ..interactions.config import Settings
 from ..rl.config import TrainConfig, options, sections
-from ..rl.config_files import merged, read_settings, refuse_recorded_objects
+from ..rl.config_files import merged, read_settings
+from ..rl.hints import near_settings, question
 
 Values = dict[str, Any]
 
 _NOT_OFFERED = {"interaction.output_dir"}
 _ALIASES = {"algorithm.name": "--algorithm", "optimizer.lr": "--lr"}
+_HELP = "A TOML file of settings, or a run's folder. Flags override it."
 
 
 def with_flags(cls: type[Settings], command: Callable[[Values, Values], None]) -> Callable[..., None]:
     """`command(file's settings, flags' settings)` as a function that takes a file, and a flag for each option."""
+    fields = {name: field for name, field in options(cls) if name not in _NOT_OFFERED}
 
-    fields = {name.replace(".", "__"): field for name, field in options(cls)}
-
-    def run(config: Path | None = None, /, **flags: Any) -> None:
-        changes: Values = {}
-        for name, value in flags.items():
-            *table, key = name.split("__")
-            value = {inner: typed(text) for inner, text in value.items()} if isinstance(value, dict) else value
-            if isinstance(value, list) and len(value) == 1 and typing.get_origin(fields[name].annotation) is not list:
-                value = value[0]  # The key takes one value or several.
-            (changes.setdefault(table[0], {}) if table else changes)[key] = value
-        settings = read_settings(config) if config else {}
-        refuse_recorded_objects(merged(settings, changes))
-        command(settings, changes)
+    def run(*config: str, **flags: Any) -> None:
+        """`config` is all that cyclopts did not recognise: the file, keys of free-form tables, and mistakes."""
+        given = {name.replace("__", "."): value for name, value in flags.items()}
+        files, keys = _other_words(config, fields)
+        pairs = [(name, _value(name, fields[name], value)) for name, value in given.items()] + keys
+        changes = reduce(merged, (_nested(name, value) for name, value in pairs), {})
+        command(read_settings(files[0]) if files else {}, changes)
 
     groups = {name: Group.create_ordered(f"[{name}]" if name else "Settings") for name in ("", *sections(cls))}
-    file = Annotated[Path | None, Parameter(help="A TOML file of settings. Flags override it.", group=groups[""])]
-    parameters = [inspect.Parameter("config", inspect.Parameter.POSITIONAL_ONLY, default=None, annotation=file)]
-    parameters += [
-        _flag(name, field, groups[name.rpartition(".")[0]]) for name, field in options(cls) if name not in _NOT_OFFERED
-    ]
+    words = Annotated[str, Parameter(help=_HELP, group=groups[""], allow_leading_hyphen=True)]
+    parameters = [inspect.Parameter("config", inspect.Parameter.VAR_POSITIONAL, annotation=words)]
+    parameters += [_flag(name, field, groups[name.rpartition(".")[0]]) for name, field in fields.items()]
     vars(run)["__signature__"] = inspect.Signature(parameters)
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     run.__doc__ = command.__doc__
@@ -52,13 +49,13 @@ def with_flags(cls: type[Settings], command: Callable[[Values, Values], None]) -
 def _flag(name: str, field: FieldInfo, group: Group) -> inspect.Parameter:
     """Only the type of a value is parsed here. The config class checks it, as it does a file's."""
     kinds = {typing.get_origin(kind) or kind for kind in (field.annotation, *typing.get_args(field.annotation))}
-    shapes = {dict: dict[str, str], list: list[str], bool: bool, Literal: field.annotation}
+    shapes = {dict: str, list: list[str], bool: bool, Literal: field.annotation}
     single = next((kind for kind in (int, float, Path) if kind in kinds), str)
     shape = shapes.get(typing.get_origin(field.annotation) or field.annotation, list[str] if list in kinds else single)
-    flag = "--" + name.replace("_", "-")
-    default, usage = _default(field), f" Give each as {flag}.KEY VALUE." if dict in kinds else ""
+    default = _default(field)
+    usage = f" Give a key of it as {_spelled(name)}.KEY VALUE." if _is_table(name, field) else ""
     parameter = Parameter(
-        name=flag,
+        name=_spelled(name),
         alias=_ALIASES.get(name),
         help=f"{field.description}{usage}" + (f" [default: {default}]" if default else ""),
         group=group,
@@ -70,6 +67,63 @@ def _flag(name: str, field: FieldInfo, group: Group) -> inspect.Parameter:
     return inspect.Parameter(
         name.replace(".", "__"), inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )
+
+
+def _value(name: str, field: FieldInfo, value: Any) -> Any:
+    if _is_table(name, field) and value.startswith("{"):
+        if not isinstance(table := typed(value), dict):
+            raise UsageError(f"{_spelled(name)} is not valid JSON; give each key as {_spelled(name)}.KEY VALUE")
+        return table
+    if isinstance(value, list) and len(value) == 1 and typing.get_origin(field.annotation) is not list:
+        return value[0]  # The key takes one value or several.
+    return value
+
+
+def _other_words(given: Iterable[str], fields: dict[str, FieldInfo]) -> tuple[list[str], list[tuple[str, Any]]]:
+    """The settings file, if there is one; and the dotted name and the value of each key of a free-form table."""
+    files, keys, words = [], [], iter(given)
+    tables = tuple(f"{name}." for name, field in fields.items() if _is_table(name, field))
+    for word in words:
+        flag, equals, value = word.partition("=")
+        name = flag.lstrip("-").replace("-", "_")
+        if not word.startswith("-"):
+            files.append(word)
+        elif not name.startswith(tables):
+            raise UsageError(_unknown(flag, name, fields))
+        elif not equals and (value := next(words, "--")).startswith("--"):
+            raise UsageError(f"{flag} needs a value")
+        else:
+            keys.append((name, typed(value)))
+    for word in files:
+        if ".py:" in word or word.endswith(".py"):
+            raise UsageError(f"{word} is not a settings file; give an environment as --env FILE.py:CLASS")
+        if "=" in word and not Path(word).exists():
+            raise UsageError(f"give a setting as a flag: {_spelled(word.partition('=')[0])} VALUE")
+    if len(files) > 1:
+        raise UsageError(f"only one settings file or run can be given, and the rest by flags, not {' '.join(files)}")
+    return files, keys
+
+
+def _unknown(flag: str, name: str, fields: dict[str, FieldInfo]) -> str:
+    if name.startswith("resume"):
+        return f"there is no {flag}: `turngym train RUN` resumes a run, as does the same command with its --output-dir"
+    if name in dict(options(TrainConfig)):
+        return f"{flag} is not an option of this command"
+    of_section = [each for each in fields if each.startswith(f"{name}.")]
+    return f"unknown option {flag}{question([*map(_spelled, of_section[:1] or near_settings(name, fields))])}"
+
+
+def _is_table(name: str, field: FieldInfo) -> bool:
+    """Whether the option holds keys that no config class declares."""
+    return name == "reward" or typing.get_origin(field.annotation) is dict
+
+
+def _nested(name: str, value: Any) -> Values:
+    return reduce(lambda inner, key: {key: inner}, reversed(name.split(".")), value)
+
+
+def _spelled(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def typed(text: str) -> Any:

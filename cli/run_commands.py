@@ -2,12 +2,13 @@
 
 import functools
 import json
+from pathlib import Path
 from typing import Any
 
-from ..envs import EnvError, name_of
+from ..envs import EnvError, UsageError, name_of
 from ..interactions import Summary
 from ..rl.config import RolloutConfig, TrainConfig
-from ..rl.config_files import merged, without_training
+from ..rl.config_files import merged, refuse_recorded_objects, without_training
 from ..rl.evaluation import evaluator_for, load_policy
 from ..rl.observers import Printer, by_variant, headline
 from ..rl.play import Player, agent_for, check_sources
@@ -19,7 +20,9 @@ from .panel import Terminal
 
 
 def train(settings: Values, flags: Values) -> None:
-    """Train a model. With an output_dir, the same command resumes a run that was stopped."""
+    """Train a model. Given a run's folder, or the same command with an output_dir, it resumes."""
+    refuse_recorded_objects(merged(settings, flags))
+    _refuse_renamed_algorithm(settings, flags)
     config = TrainConfig(**merged(settings, flags))
     if config.mode == "bench":
         return _bench(config)
@@ -35,7 +38,7 @@ def train(settings: Values, flags: Values) -> None:
         trainer.learn()
     except (KeyboardInterrupt, Exception):
         if trainer.ranks.leads and (saved := trainer.folder.checkpoints()):
-            again = "The same command" if config.output_dir else f"`turngym train {trainer.folder.path}/config.toml`"
+            again = "The same command" if config.output_dir else f"`turngym train {trainer.folder.path}`"
             say(f"Stopped. {again} resumes from {saved[-1]}.")
         raise
     if not trainer.ranks.leads:
@@ -48,9 +51,20 @@ def train(settings: Values, flags: Values) -> None:
         show_typical_game(file, f"A game from step {step_of(file)}")
     say()
     show_endings(trainer.summary)
-    say(f"The model is in {path / 'model'}.")
+    say(f"The model is in {path / 'model'}. `turngym view {path}` shows the run.")
     if (best := trainer.folder.best_checkpoint()) and step_of(best) != trainer.progress.step:
         say(f"{best} scored better, and opens as a model too.")
+
+
+def _refuse_renamed_algorithm(settings: Values, flags: Values) -> None:
+    """A run records every default of its algorithm, and those would win over the defaults of another."""
+    table, name = settings.get("algorithm"), flags.get("algorithm", {}).get("name")
+    is_resolved = isinstance(table, dict) and {"name", "advantage", "loss", "sample_strategy"} <= table.keys()
+    if name and table and is_resolved and name.lower() != table["name"]:
+        raise UsageError(
+            f"these settings spell out all of {table['name']}, so --algorithm {name} would change only its name; "
+            "start from your own settings file, or from a copy without [algorithm], groups and group_size"
+        )
 
 
 def _explore(config: TrainConfig) -> None:
@@ -70,8 +84,10 @@ def _bench(config: TrainConfig) -> None:
 
 
 def rollout(settings: Values, flags: Values) -> None:
-    """Play episodes and write them to a folder."""
-    config = RolloutConfig(**merged(without_training(settings), flags))
+    """Play episodes and write them to a folder. Given a run, it plays the trained weights."""
+    values = merged(without_training(settings, flags), flags)
+    refuse_recorded_objects(values)
+    config = RolloutConfig(**values)
     require_unused(config.output_dir)
     player, summary, example = Player(config), Summary(), None
     if not player.ready:
@@ -92,15 +108,19 @@ def rollout(settings: Values, flags: Values) -> None:
 
 
 def evaluate(settings: Values, flags: Values) -> None:
-    """Measure a model on unseen seeds and tasks. Given a training run's settings, it plays the held-out rows."""
+    """Measure a model on unseen seeds and tasks. Given a run, it plays the trained weights on the held-out rows."""
     evaluator = evaluator_for(settings, flags)
     config = evaluator.config
     _quieten()
     agent, heads = load_policy(config)
     folder = _start(config, agent, "eval")
+    if settings.keys() & {"steps", "algorithm", "optimizer"} and config.model == settings.get("model") != flags.get(
+        "model"
+    ):
+        say(f"{'':<11}That is the model before training. `turngym eval RUN` measures what a run has learned.")
     rows = "" if evaluator.player.tasks is None else f" of {len(evaluator.player.tasks):,}"
     held_out = " held out of training" if rows and config.eval.tasks is None else ""
-    say(f"{'tasks':<11}{evaluator.groups:,}{rows}{held_out}, with {config.eval.group_size} of each played")
+    say(f"{'tasks':<11}{evaluator.groups:,}{rows}{held_out}, in groups of {config.eval.group_size}")
     with evaluator.player.pool:
         watch = functools.partial(counted, total=evaluator.groups * config.eval.group_size)
         results = evaluator.run(agent, heads, folder=folder, watch=watch)
@@ -115,7 +135,7 @@ def _quieten() -> None:
     logging.disable_progress_bar()
 
 
-def _start(config: RolloutConfig, agent: Any, label: str) -> Any:
+def _start(config: RolloutConfig, agent: Any, label: str) -> Path:
     """Say who plays, and make the folder for the episodes."""
     folder = config.output_dir or new_folder(label)
     make_folder(folder)

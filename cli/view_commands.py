@@ -2,9 +2,8 @@
 
 import asyncio
 import os
+from collections.abc import Sequence
 from pathlib import Path
-
-from pydantic import Field
 
 from ..envs import UsageError
 from ..interactions import InteractionConfig
@@ -24,7 +23,7 @@ def view(
     """Serve a page of curves, episodes and tokens, which follows the runs as they train.
 
     Args:
-        runs: Runs' folders, or episode files.
+        runs: Runs' folders, a folder of runs, or episode files; runs/ if none is given.
         export: Write the page to this HTML file instead.
         episodes: About how many episodes of each run an export holds.
         host: The address to listen on. Any but loopback needs a secret in TURNGYM_VIEW_TOKEN.
@@ -36,7 +35,7 @@ def view(
         raise UsageError(f"--export writes a page, so its name must end in .html, unlike {export}")
     if episodes < 0:
         raise UsageError(f"episodes must be 0 or more, not {episodes}")
-    opened = viewer.open_runs(runs)
+    opened = viewer.open_runs(_expanded(runs or [Path("runs")]))
     server = viewer.ViewServer(opened, host, port, os.environ.get(viewer.server.TOKEN_ENV, "").strip())
     with byte_bar("indexing") as progress:
         counts = [run.refresh(progress)["count"] for run in opened]
@@ -53,12 +52,29 @@ def view(
     asyncio.run(serve())
 
 
+def _expanded(paths: Sequence[Path]) -> list[Path]:
+    """A folder of runs stands for each of them. Among several, what holds nothing to show is passed over."""
+
+    def inside(path: Path, depth: int) -> list[Path]:
+        holds_run = any(any(path.glob(part)) for part in ("run.json", "episodes", "*.jsonl"))
+        if holds_run or path.suffix == ".jsonl" or not path.exists():
+            return [path]
+        return [run for each in sorted(path.glob("*/")) for run in inside(each, depth - 1)] if depth else []
+
+    found = {path: inside(path.expanduser(), depth=2) for path in paths}  # A sweep's trials lie one deeper.
+    if not any(found.values()):
+        return list(paths)
+    for path in (path for path, runs in found.items() if not runs):
+        say(f"{path} holds no run, and is left out.")
+    return [run for runs in found.values() for run in runs]
+
+
 class ProxyConfig(TrainConfig):
     """The flags of `turngym proxy`."""
 
     host: str = "127.0.0.1"
     """The address to listen on. Any but loopback needs a secret in TURNGYM_PROXY_TOKEN."""
-    port: int = Field(default=8800)
+    port: int = 8800
     """The port; 0 picks a free one."""
     train: bool = False
     """Train on the episodes, as `turngym train` does, rather than only record them."""

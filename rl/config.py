@@ -3,7 +3,6 @@
 Nothing here loads torch, so a mistake is reported at once.
 """
 
-import difflib
 import typing
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -27,8 +26,10 @@ from ..envs import Isolation, UsageError
 from ..envs.loading import load_module, suggestion
 from ..interactions.config import InteractionConfig, Settings
 from .algorithms import Algorithm
+from .hints import refuse_unknown_keys
 from .memory_checks import check_playing, check_training
 from .registry import ADVANTAGES, ALGORITHMS, LOSSES, SAMPLE_STRATEGIES
+from .saved_runs import is_run, trained_weights
 from .scale_config import BufferConfig, VllmConfig, check_backend, check_scale
 
 Estimator = Literal["none", "k1", "k2", "k3", "abs"]
@@ -241,7 +242,7 @@ class RolloutConfig(Settings):
     """Who plays what: all that `turngym rollout` and `turngym eval` need."""
 
     model: Any
-    """A hub name or a folder; for rollouts and evaluation also openai:NAME."""
+    """A hub name, or the folder of a model or a run; for rollouts and evaluation also openai:NAME."""
     tokenizer: Any = None
     """A hub name or a folder, if not the model's own."""
     env: Any = None
@@ -292,10 +293,12 @@ class RolloutConfig(Settings):
     memory: MemoryConfig | None = None
 
     def __init__(self, **values: Any) -> None:
-        _refuse_unknown_keys(type(self), values)
         plugins = values.get("plugins", [])
         for plugin in plugins if isinstance(plugins, list) else []:
             load_module(str(plugin))
+        refuse_unknown_keys(values, [*dict(options(type(self))), *sections(type(self))])
+        if is_run(values.get("model")):
+            values["model"] = trained_weights(values["model"])
         if (memory := memory_settings(values.get("model"), values.get("memory"))) is not None:
             values["memory"] = memory
         try:
@@ -385,11 +388,3 @@ def options(cls: type[Settings]) -> Iterator[tuple[str, FieldInfo]]:
     yield from ((name, field) for name, field in cls.model_fields.items() if name not in tables)
     for table, kind in tables.items():
         yield from ((f"{table}.{name}", field) for name, field in options(kind))
-
-
-def _refuse_unknown_keys(cls: type[Settings], values: Mapping[str, Any]) -> None:
-    """Unlike a section, which knows only its own keys, this can point to the section that a key belongs in."""
-    homes = {name.rpartition(".")[2]: name for name, _ in reversed([*options(cls)])} | {n: n for n in sections(cls)}
-    for key in sorted(values.keys() - cls.model_fields.keys()):
-        nearest = difflib.get_close_matches(key, homes, n=1)
-        raise UsageError(f"unknown key {key!r}" + (f"; did you mean {homes[nearest[0]]!r}?" if nearest else ""))

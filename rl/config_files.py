@@ -16,22 +16,31 @@ from ..envs import UsageError, load_tasks, name_of, plain_json
 from ..envs.tasks import read_text
 from ..interactions.config import Settings
 from .config import RolloutConfig, TrainConfig
+from .saved_runs import is_run, with_trained_model
 
 _PATH_KEYS = {"model", "tokenizer", "env", "tasks", "reward", "group_reward", "data", "sft_warmup_dataset", "plugins"}
 _PATH_KEYS |= {"eval_tasks", "weights", "weaver_model", "trigger_model", "source"}
 _ROW_KEYS = {"tasks", "eval_tasks", "data", "sft_warmup_dataset"}
+_NAMED_TABLES = {"algorithm", "reward"}
+"""Where a bare name is short for a table that holds only that `name`."""
 _OBJECT = "<Python object> "
 
 
 def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The keys of a TOML file, to be given to a config class."""
+    """The keys of a TOML file, or of a run's folder, to be given to a config class."""
     path = Path(path).expanduser()
+    if is_run(path):
+        path /= "config.toml"
+    if path.is_dir():
+        raise UsageError(f"{path} is neither a settings file nor the folder of a training run")
     if not path.is_file():
         raise UsageError(f"there is no settings file {path}")
     try:
         values = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from None
+    if path.name == "config.toml" and is_run(path.parent):
+        values["output_dir"] = str(path.parent)  # The folder may have been moved or copied.
     return _with_paths(values, lambda name: path.parent / name)
 
 
@@ -39,15 +48,20 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
     """`base` with `changes` laid over it, table by table."""
     result = dict(base)
     for key, value in changes.items():
+        if key in _NAMED_TABLES and isinstance(value, Mapping) and isinstance(result.get(key), str):
+            result[key] = {"name": result[key]}
         both_tables = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
         result[key] = merged(result[key], value) if both_tables else value
     return result
 
 
-def without_training(values: Mapping[str, Any]) -> dict[str, Any]:
-    """What a training run's settings say about playing. Its folder stays its own."""
+def without_training(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """What a training run's settings say about playing, with the weights that it learned. Its folder stays its own."""
     training = values.keys() & (TrainConfig.model_fields.keys() - RolloutConfig.model_fields.keys())
-    return {key: value for key, value in values.items() if not training or key not in {*training, "output_dir"}}
+    if not training and not is_run(values.get("output_dir")):
+        return dict(values)
+    dropped = {*training, "output_dir", *(changes.keys() & {"tasks"})}
+    return {key: value for key, value in with_trained_model(values, changes).items() if key not in dropped}
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -66,7 +80,8 @@ def recorded(config: Settings) -> dict[str, Any]:
 def refuse_recorded_objects(values: Mapping[str, Any]) -> None:
     """Settings that were recorded from Python cannot be run until their objects are given again."""
     for key, value in flattened(values).items():
-        if _OBJECT in str(value):
+        is_rows = key.rpartition(".")[2] in _ROW_KEYS and not isinstance(value, str)
+        if not is_rows and _OBJECT in str(value):
             raise UsageError(f"{key} was recorded from Python ({str(value).replace(_OBJECT, '')}); pass it again")
 
 

@@ -16,7 +16,7 @@ from ..envs import UsageError, load_tasks
 from ..envs.tasks import hold_out
 from ..interactions import Episode, InteractionConfig, Summary
 from .config import RolloutConfig, TrainConfig
-from .config_files import merged, without_training
+from .config_files import merged, refuse_recorded_objects, without_training
 from .play import Player, TextFunction, agent_for, as_text
 from .run_folder import require_unused
 
@@ -160,8 +160,10 @@ def evaluator_for(
         own = {key: values[key] for key in ("tasks", "groups", "group_size") if key in values}
         return merged({"eval": own}, {key: value for key, value in values.items() if key not in own})
 
-    playing = without_training(settings)
-    config = RolloutConfig(**merged(moved(playing) if playing == settings else playing, moved(changes)))
+    playing = without_training(settings, changes)
+    values = merged(moved(playing) if playing == settings else playing, moved(changes))
+    refuse_recorded_objects(values)
+    config = RolloutConfig(**values)
     player = Player(config, reward_fn)
     held_out = None if player.tasks is None else hold_out(player.tasks, config.eval.holdout)[1]
     evaluator = Evaluator(player, held_out, metric_fn)
@@ -190,7 +192,10 @@ def evaluate(
     metric_fn: TextFunction | None = None,
     **changes: Any,
 ) -> dict[str, float]:
-    """`turngym eval` in Python: evaluate the model of `config`, of the keyword settings, or of both together."""
+    """`turngym eval` in Python: evaluate the model of `config`, of the keyword settings, or of both together.
+
+    A config whose `output_dir` holds its run stands for the trained weights, unless `model` is given.
+    """
     settings = {} if config is None else {key: getattr(config, key) for key in config.model_fields_set}
     for section in settings.keys() & {"interaction", "eval"}:
         settings[section] = {key: getattr(settings[section], key) for key in settings[section].model_fields_set}

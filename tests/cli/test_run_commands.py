@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,11 @@ from training import lines
 
 from turngym.cli.flags import reference
 from turngym.cli.main import main
+from turngym.envs import UsageError
 from turngym.interactions import read_episodes
+from turngym.rl import TrainConfig, evaluate, read_settings
+from turngym.rl.config import options
+from turngym.rl.hints import OTHER_NAMES
 
 ROOT = Path(__file__).parents[2]
 GAMES = """
@@ -47,6 +52,7 @@ def run(tmp_path, model, monkeypatch, capsys):
     Path("project/game.py").write_text(GAMES)
     settings = f'model = "{model}"\nenv = "game.py:Game"\nsteps = 2\ngroups = 2\noutput_dir = "out"\n[eval]\ngroups = 4'
     Path("project/run.toml").write_text(settings)
+    Path("project/sums.csv").write_text("Question,Result\n" + "".join(f"{n} + 1,{n + 1}\n" for n in range(20)))
 
     def run(line, *more):
         capsys.readouterr()
@@ -103,8 +109,23 @@ def test_flags_take_lists_tables_and_switches(run):
     ("line", "cause"),
     [
         ("train project/run.toml --stepz 3", "--steps"),
+        ("train project/run.toml --max-turns 3", "did you mean --interaction.max-turns?"),
+        ("train project/run.toml --learning_rate=3", "did you mean --optimizer.lr?"),
+        ("train project/run.toml --num-generations 3", "did you mean --group-size?"),
+        ("train project/run.toml --algorithm.lr 3", "did you mean --optimizer.lr?"),
+        ("train project/run.toml --interaction.max-turn 3", "did you mean --interaction.max-turns?"),
+        ("train project/run.toml --temperature 1", "--interaction.temperature or --eval.temperature"),
+        ("train project/run.toml --lora", "--lora.r"),
+        ("train project/run.toml --resume", "`turngym train RUN` resumes"),
+        ("train project/run.toml --env-args.pays --steps 1", "--env-args.pays needs a value"),
+        ("train project/run.toml --env-args {pays:1}", "--env-args.KEY VALUE"),
+        ("train project/run.toml optimizer.lr=3", "--optimizer.lr VALUE"),
+        ("train project/run.toml project/run.toml", "only one settings file"),
+        ("train --model m project/game.py:Game", "--env FILE.py:CLASS"),
+        ("train project", "nor the folder of a training run"),
+        ("eval project/run.toml --steps 3", "--steps is not an option of this command"),
         ("train project/run.toml --groups 0", "groups: must be greater than or equal to 1"),
-        ("train project/game.py", "not valid TOML"),
+        ("train project/sums.csv", "not valid TOML"),
         ("train nothing.toml", "no settings file nothing.toml"),
         ("train --env project/game.py:Game", "model is not set"),
         ("train --model m", "nothing to play"),
@@ -143,6 +164,61 @@ def test_rollout_and_eval_never_write_into_a_runs_folder(run):
     assert len(list(read_episodes("out"))) == 32
 
 
+def test_a_run_stands_for_its_trained_weights_wherever_it_is_named(run, model):
+    def success(line):
+        code, out, err = run(f"eval {line} --groups 32 --eval.temperature 1")
+        assert (code, err) == (0, "")
+        return float(re.search(r"success ([\d.]+)%", out)[1]), "before training" in out
+
+    before = success("project/run.toml")
+    run("train project/run.toml --lr 0.02 --steps 6")
+    assert before[0] < 80 and before[1] and success(f"out --model {model}") == (before[0], False)
+    for line in "out", "out/config.toml", "project/run.toml", "--model out --env project/game.py:Game":
+        rate, untrained = success(line)
+        assert rate > 85 and not untrained
+    assert "out/model" in run("rollout out")[1]
+    assert evaluate(TrainConfig(**read_settings("project/run.toml")))["success/mean"] > 0.85
+
+
+def test_a_stopped_run_stands_for_its_newest_checkpoint_and_never_for_the_first_model(run):
+    run("train project/run.toml --env project/game.py:Broken")
+    assert "has saved no weights yet" in run("eval out")[2]
+    run("train project/run.toml")
+    shutil.copytree("out/checkpoints/step-000002", "out/checkpoints/step-000003")
+    assert "out/checkpoints/step-000003" in run("eval out")[1]
+    Path("other.toml").write_text('model = "gpt2"\nenv = "project/game.py:Game"\noutput_dir = "out"')
+    assert "not of gpt2; say which" in run("eval other.toml")[2]
+
+
+def test_a_copied_run_goes_on_in_the_copy(run):
+    run("train project/run.toml")
+    shutil.copytree("out", "copy")
+    assert "resuming after step 2" in run("train copy --steps 3")[1]
+    assert [len(lines(f"{folder}/metrics.jsonl")) for folder in ("out", "copy")] == [2, 3]
+    assert "would change only its name" in run("train out --algorithm ppo --output-dir new")[2]
+
+
+def test_a_flag_for_one_key_keeps_the_name_that_the_file_gave(run, model):
+    settings = f'model = "{model}"\ntasks = "sums.csv"\nreward = "number"\nalgorithm = "rloo"\noutput_dir = "out"'
+    Path("project/sums.toml").write_text(settings)
+    flags = "--reward.key Result --eval.top-k 1 2 --env-args.prompt=Question --algorithm.entropy-coef 0.1"
+    assert run(f"train project/sums.toml {flags} --steps 1 --groups 1 --interaction.max-response-length 2")[0] == 0
+    saved = tomllib.loads(Path("out/config.toml").read_text())
+    assert saved["reward"] == {"name": "number", "key": "Result"} and saved["algorithm"]["advantage"] == "rloo"
+
+
+def test_view_takes_a_folder_of_runs_and_passes_over_what_holds_none(run):
+    run("rollout project/run.toml --output-dir runs/first")
+    run("rollout project/run.toml --output-dir runs/sweep/second")
+    Path("runs/empty").mkdir()
+    Path("runs/notes.txt").write_text("Try a higher rate.")
+    for runs in "", "runs", " ".join(map(str, Path("runs").iterdir())):
+        code, out, _ = run(f"view {runs} --export page.html")
+        assert code == 0 and all(f'"{name}"' in Path("page.html").read_text() for name in ("first", "second"))
+    assert "runs/empty holds no run" in out
+    assert run("view runs/empty --export page.html")[0] == run("view runs/first runs/frist --export page.html")[0] == 2
+
+
 def test_an_environments_text_cannot_steer_the_terminal(run):
     _, out, _ = run("rollout project/run.toml --env-args.says", "\x1b[2J[bold]hi[/oops]")
     assert "\x1b" not in out and "[bold]hi[/oops]" in out
@@ -159,6 +235,22 @@ def test_settings_recorded_from_python_ask_for_their_objects_again(run):
     training.trainer("python", steps=1).learn()
     code, _, err = run("train python/config.toml")
     assert code == 2 and "LlamaForCausalLM" in err and "pass it again" in err
+    assert "env was recorded from Python" in run("eval python")[2]
+    assert "python/model" in run("rollout python --env project/game.py:Game --groups 1")[1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "meant"),
+    [
+        ({"learning_rate": 1}, "optimizer.lr"),
+        ({"algorithm": {"lr": 1}}, "optimizer.lr"),
+        ({"interaction": {"max_new_tokens": 1}}, "interaction.max_response_length"),
+    ],
+)
+def test_a_key_from_another_section_or_library_is_pointed_to_its_setting(settings, meant):
+    with pytest.raises(UsageError, match=f"did you mean '{meant}'"):
+        TrainConfig(model="m", **settings)
+    assert OTHER_NAMES.keys() <= dict(options(TrainConfig)).keys()
 
 
 def test_help_and_mistakes_in_settings_load_no_torch():

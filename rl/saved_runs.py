@@ -1,0 +1,43 @@
+"""A run's folder wherever a model or settings are wanted. Nothing here loads torch or writes."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..envs import UsageError
+
+
+def is_run(path: Any) -> bool:
+    return isinstance(path, str | os.PathLike) and os.path.isfile(Path(path).expanduser() / "run.json")
+
+
+def trained_weights(run: str | os.PathLike[str]) -> str:
+    """A run's latest weights: its `model/`, unless it has saved a checkpoint since it published that."""
+    run = Path(run).expanduser()
+    steps = {int(path.name.removeprefix("step-")): path for path in run.glob("checkpoints/step-*[0-9]")}
+    if (run / "model").is_dir():
+        steps[_record(run).get("finished", 0)] = run / "model"
+    if not steps:
+        raise UsageError(f"the run {run} has saved no weights yet; to play another model, give it as --model")
+    return str(steps[max(steps)])
+
+
+def with_trained_model(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings whose `output_dir` holds their run stand for what it learned, unless `changes` names a model."""
+    run, model = settings.get("output_dir"), settings.get("model")
+    # A live model was trained in place.
+    if "model" in changes or not is_run(run) or not isinstance(model, str | os.PathLike):
+        return dict(settings)
+    trained = str(_record(Path(str(run)).expanduser()).get("settings", {}).get("model"))
+    if Path(trained).name != Path(model).name and not is_run(model):
+        raise UsageError(f"{run} holds a run of {trained}, not of {model}; say which to play with --model")
+    return {**settings, "model": trained_weights(str(run)), "tokenizer": None}  # It is saved with the weights.
+
+
+def _record(run: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((run / "run.json").read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"{run / 'run.json'} is damaged: {error}") from None
