@@ -2,27 +2,40 @@
 
 A server samples only while it is known to hold the current weights. One that fails is left out until a later sync has
 proved it again, and its requests go to another: an answer arrives whole or not at all, so a retry changes no episode.
+
+Free text is drawn by the server. Where the next token is restricted, the server only scores the legal ones, once for
+all the episodes that stand there, and each draws its own as it would from the built-in sampler.
 """
 
+import asyncio
 import itertools
 import statistics
 import time
 import uuid
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
+
+import torch
 
 from ..envs import UsageError
 from ..envs.background import in_thread
 from .draft import Draft
+from .drawing import sample
 from .types import Transcript
 from .vllm_server import Server
 
-_MOST_ALLOWED = 1024
-"""vLLM's limit on `allowed_token_ids`. More would crash its engine."""
+_MOST_SCORED = 128
+"""vLLM's limit on `logprob_token_ids`."""
+_MOST_KEPT = 1024
+"""How many of the latest contexts keep their scores."""
+_PLAIN = {"logprobs": 0, "return_token_ids": True, "min_p": 0.0, "repetition_penalty": 1.0}
+_PLAIN |= {"temperature": 1.0, "top_p": 1.0, "top_k": 0}
+"""A server fills in what a request leaves out, from the model's generation_config."""
 _MOST_STOPS = 4
 """vLLM refuses more stop strings. The draft ends at any of them, so these only save work."""
 _QUIET = 2.0
@@ -48,12 +61,13 @@ class VllmSampler:
         self._proofs: dict[Server, tuple[Probe, list[float]]] = {}
         self._homes = weakref.WeakKeyDictionary[Transcript, Server]()
         self._dealt = itertools.count()
+        self._scores: dict[Hashable, asyncio.Task[torch.Tensor]] = {}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        pass
+        self._scores = {}
 
     def close(self) -> None:
         while self.servers:
@@ -61,13 +75,40 @@ class VllmSampler:
 
     async def complete(self, draft: Draft) -> None:
         while not draft.stop:
-            answer = await self._ask(draft.request.transcript, _request(draft))
-            for token, logprob in zip(answer["token_ids"], answer["logprobs"]["token_logprobs"], strict=True):
-                length = len(draft.tokens)
-                draft.accept(token, logprob)
-                # The server sampled on freely, which counts only as long as the draft did the same.
-                if draft.stop or draft.legal is not None or len(draft.tokens) > length + 1:
-                    break
+            await (self._write(draft) if draft.legal is None else self._pick(draft, sorted(draft.legal)))
+
+    async def _write(self, draft: Draft) -> None:
+        sampling, room = draft.request.sampling, draft.max_tokens - len(draft.reply)
+        body = {"prompt": draft.tokens, "seed": draft.random.getrandbits(63), "max_tokens": room}
+        body |= {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k}
+        body |= {"stop": draft.stop_sequences[:_MOST_STOPS], "skip_special_tokens": False}
+        body |= {"stop_token_ids": list(draft.end_ids), "ignore_eos": True}
+        answer = await self._ask(draft.request.transcript, body)
+        for token, logprob in zip(answer["token_ids"], answer["logprobs"]["token_logprobs"], strict=True):
+            length = len(draft.tokens)
+            draft.accept(token, logprob)
+            # The server sampled on freely, which counts only as long as the draft did the same.
+            if draft.stop or draft.legal is not None or len(draft.tokens) > length + 1:
+                break
+
+    async def _pick(self, draft: Draft, legal: list[int]) -> None:
+        key = asyncio.get_running_loop(), tuple(draft.tokens), draft.legal
+        if (scores := self._scores.get(key)) is None:
+            scores = asyncio.create_task(self._score(draft.request.transcript, list(draft.tokens), legal))
+            self._scores[key] = scores
+            if len(self._scores) > _MOST_KEPT:
+                del self._scores[next(iter(self._scores))]
+        uniform = torch.tensor([draft.random.random()], dtype=torch.float64)
+        pick, logprob = sample(await asyncio.shield(scores), uniform, draft.request.sampling)
+        draft.accept(legal[int(pick)], float(logprob))
+
+    async def _score(self, episode: Transcript, context: list[int], tokens: list[int]) -> torch.Tensor:
+        """The log-prob of each of `tokens` as the next one, out of the whole vocabulary.  -> [1, C]"""
+        body, scores = {"prompt": context, "max_tokens": 1, "return_tokens_as_token_ids": True}, {}
+        for start in range(0, len(tokens), _MOST_SCORED):
+            answer = await self._ask(episode, body | {"logprob_token_ids": tokens[start : start + _MOST_SCORED]})
+            scores |= answer["logprobs"]["top_logprobs"][0]
+        return torch.tensor([[scores[f"token_id:{token}"] for token in tokens]])
 
     async def _ask(self, episode: Transcript, body: dict[str, Any]) -> dict[str, Any]:
         while True:
@@ -79,10 +120,11 @@ class VllmSampler:
                 quiet = time.monotonic() - server.heard > _QUIET
                 if quiet and (await server.acall("/weight_info"))["weight_version"] != self._label:
                     raise ConnectionError(f"{server.name} has other weights now: it restarted, or serves another run")
-                answer = (await server.acall("/v1/completions", body | {"model": server.model}))["choices"][0]
+                answer = (await server.acall("/v1/completions", _PLAIN | body | {"model": server.model}))["choices"][0]
                 if answer["finish_reason"] not in ("stop", "length") or not answer["token_ids"]:
                     raise ConnectionError(f"{server.name} gave up on a request ({answer['finish_reason']})")
-                return answer
+                if server not in self._troubles:  # Another request may have found it out meanwhile.
+                    return answer
             except ConnectionError as error:
                 self._leave_out(server, error)
 
@@ -100,7 +142,7 @@ class VllmSampler:
     def sync(self, weights: Path | None, adapter: bool = False, probe: Probe | None = None) -> None:
         """Load a folder into every server, and prove it. Without one, they keep what they have just started with."""
         self._label = f"turngym-{uuid.uuid4().hex}"
-        syncs = {server: in_thread(self._syncing(server, weights, adapter, probe)) for server in self.servers}
+        syncs = {server: in_thread(partial(self._sync, server, weights, adapter, probe)) for server in self.servers}
         for server, done in syncs.items():
             try:
                 done.result()
@@ -109,32 +151,29 @@ class VllmSampler:
                 self._leave_out(server, error)
         self._live()
 
-    def _syncing(self, server: Server, weights: Path | None, adapter: bool, probe: Probe | None) -> Callable[[], None]:
-        def sync() -> None:
-            if not server.heard:
-                server.wait_until_up()
-            models = server.call("/v1/models")["data"]
-            base = next(model for model in models if not model.get("parent"))
-            if base["max_model_len"] < self._context:
-                raise UsageError(
-                    f"{server.name} takes {base['max_model_len']} tokens, and an episode may reach {self._context}; "
-                    "raise its --max-model-len, or lower interaction.max_prompt_length"
-                )
-            for model in models:
-                if model.get("parent") and model["id"].startswith("turngym-"):
-                    server.call("/v1/unload_lora_adapter", {"lora_name": model["id"]})
-            server.model = self._label if adapter else base["id"]
-            if adapter:
-                server.call("/v1/load_lora_adapter", {"lora_name": self._label, "lora_path": str(weights)})
-            elif weights:
-                server.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(weights)}})
-            if not server.call("/reset_prefix_cache?reset_running_requests=true", {})["success"]:
-                raise ConnectionError(f"{server.name} could not reset its prefix cache")
-            server.call("/update_weight_version", {"new_version": self._label})
-            if probe:
-                self._prove(server, probe)
-
-        return sync
+    def _sync(self, server: Server, weights: Path | None, adapter: bool, probe: Probe | None) -> None:
+        if not server.heard:
+            server.wait_until_up()
+        models = server.call("/v1/models")["data"]
+        base = next(model for model in models if not model.get("parent"))
+        if base["max_model_len"] < self._context:
+            raise UsageError(
+                f"{server.name} takes {base['max_model_len']} tokens, and an episode may reach {self._context}; "
+                "raise its --max-model-len, or lower interaction.max_prompt_length"
+            )
+        for model in models:
+            if model.get("parent") and model["id"].startswith("turngym-"):
+                server.call("/v1/unload_lora_adapter", {"lora_name": model["id"]})
+        server.model = self._label if adapter else base["id"]
+        if adapter:
+            server.call("/v1/load_lora_adapter", {"lora_name": self._label, "lora_path": str(weights)})
+        elif weights:
+            server.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(weights)}})
+        if not server.call("/reset_prefix_cache?reset_running_requests=true", {})["success"]:
+            raise ConnectionError(f"{server.name} could not reset its prefix cache")
+        server.call("/update_weight_version", {"new_version": self._label})
+        if probe:
+            self._prove(server, probe)
 
     def _prove(self, server: Server, probe: Probe) -> None:
         body = {"model": server.model, "prompt": probe.tokens, "prompt_logprobs": 0, "max_tokens": 1, "logprobs": 0}
@@ -159,17 +198,3 @@ class VllmSampler:
 
 def _distances(first: Sequence[float], second: Sequence[float]) -> list[float]:
     return [abs(a - b) for a, b in zip(first, second, strict=True)]
-
-
-def _request(draft: Draft) -> dict[str, Any]:
-    """For the rest of the reply, or for one token where the next is restricted."""
-    sampling = draft.request.sampling
-    body = {"prompt": draft.tokens, "seed": draft.random.getrandbits(63), "logprobs": 0, "return_token_ids": True}
-    body |= {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k}
-    body |= {"min_p": 0.0, "repetition_penalty": 1.0}  # Or the model's generation_config would set them.
-    if draft.legal is None:
-        body |= {"max_tokens": draft.max_tokens - len(draft.reply), "stop": draft.stop_sequences[:_MOST_STOPS]}
-        return body | {"stop_token_ids": list(draft.end_ids), "ignore_eos": True, "skip_special_tokens": False}
-    if len(draft.legal) > _MOST_ALLOWED:
-        raise UsageError(f"vLLM can pick among {_MOST_ALLOWED} tokens, not {len(draft.legal)}; use backend builtin")
-    return body | {"max_tokens": 1, "allowed_token_ids": draft.legal}
