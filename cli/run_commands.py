@@ -1,10 +1,15 @@
 """`turngym train`, `rollout` and `eval`. Each checks all that it can before it imports torch."""
 
+import atexit
 import functools
+import gc
+import importlib
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
+from ..agents.api import is_api
 from ..envs import EnvError, UsageError, name_of
 from ..interactions import Summary
 from ..rl.config import RolloutConfig, TrainConfig
@@ -29,7 +34,7 @@ def train(settings: Values, flags: Values) -> None:
     if (folder := RunFolder(config)).finished:
         return say(f"This run has finished; its model is in {folder.path / 'model'}. Raise --steps to go on.")
     check_sources(config)
-    _quieten()
+    _import_libraries(config)
     if config.mode == "explore":
         return _explore(config)
     trainer = TRAINERS[config.trainer](config)
@@ -79,7 +84,7 @@ def _explore(config: TrainConfig) -> None:
 def _bench(config: TrainConfig) -> None:
     from ..rl.modes import bench
 
-    _quieten()
+    _import_libraries(config)
     bench(config, Printer().evaluated)
 
 
@@ -92,7 +97,7 @@ def rollout(settings: Values, flags: Values) -> None:
     player, summary, example = Player(config), Summary(), None
     if not player.ready:
         player.require_game()
-    _quieten()
+    _import_libraries(config)
     agent = agent_for(config)
     interaction = config.interaction.model_copy(update={"output_dir": _start(config, agent, "rollout")})
     with player.pool:
@@ -111,7 +116,7 @@ def evaluate(settings: Values, flags: Values) -> None:
     """Measure a model on unseen seeds and tasks. Given a run, it plays the trained weights on the held-out rows."""
     evaluator = evaluator_for(settings, flags)
     config = evaluator.config
-    _quieten()
+    _import_libraries(config)
     agent, heads = load_policy(config)
     folder = _start(config, agent, "eval")
     if settings.keys() & {"steps", "algorithm", "optimizer"} and config.model == settings.get("model") != flags.get(
@@ -128,11 +133,25 @@ def evaluate(settings: Values, flags: Values) -> None:
     _finish(by_variant(results), evaluator.summary)
 
 
-def _quieten() -> None:
-    """transformers would draw a bar for loading weights, even into a pipe."""
+def _import_libraries(config: RolloutConfig) -> None:
+    """Import torch and transformers out of the garbage collector's sight.
+
+    Their objects never die, and walking them again and again would take a fifth of a short command's time.
+    """
+    if is_api(config.model):
+        return
+    if "transformers.modeling_layers" not in sys.modules:
+        gc.disable()
+        try:
+            importlib.import_module("transformers.modeling_layers")
+            importlib.import_module("..agents.loading", __package__)
+        finally:
+            gc.freeze()
+            gc.enable()
+        atexit.register(gc.unfreeze)  # Or Triton's bindings report their objects as leaked.
     from transformers.utils import logging
 
-    logging.disable_progress_bar()
+    logging.disable_progress_bar()  # It would be drawn even into a pipe.
 
 
 def _start(config: RolloutConfig, agent: Any, label: str) -> Path:
