@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .frozen import freeze
+from .cpu import cpu_kernels
 from .hardware import core_share
 from .heap import heap
-from .view import masters, view
+from .linear import join_linears
+from .view import freeze, masters, view
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class Traits:
     """On the plain path: whether left-padded decoding through the model's own cache is right."""
     sharp_layers: frozenset[int] = frozenset()
     """Layers whose attention scores are so large that they must be kept in float32."""
+    cpu_kernels: bool = False
+    """Whether those kernels gave the stock model's results."""
 
 
 class Network:
@@ -57,8 +60,14 @@ class Network:
         self, model: Any, dtype: torch.dtype, traits: Traits, attention: str | None = None, frozen: bool = False
     ) -> None:
         self.model, self.dtype, self.traits = view(model, dtype, attention), dtype, traits
+        self.fused = bool(attention and traits.cpu_kernels and model.device.type == "cpu" and cpu_kernels())
+        """Whether the CPU's kernels stand in for portable code."""
+        if self.fused or (frozen and model.device.type == "cpu"):
+            join_linears(self.model, dtype, frozen)
         if frozen:
-            freeze(self.model, dtype)
+            freeze(self.model)
+        if self.fused:
+            cpu_kernels().layer.fuse_layers(self.model)
         self.head: nn.Module = self.model.get_output_embeddings()
         self.vocabulary, self.width = next(p for p in masters(self._output_layer).values()).shape
         self.device: torch.device = masters(self._output_layer)["weight"].device

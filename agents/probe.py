@@ -2,6 +2,8 @@
 
 import math
 import random
+import warnings
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,10 +11,10 @@ from torch import Tensor
 
 from ..envs import UsageError
 from .attention import ATTENTION, UnsupportedError, run_flat
+from .cpu import cpu_kernels
 from .network import LogitRule, Network, Traits
 from .plain import CachedBatch, padded_hidden, rope_switch
-from .tiled_attention import TiledAttention
-from .tree import Tree
+from .tree import Tree, attention_for
 from .view import unwrap, view
 
 _SHARP = 64
@@ -68,7 +70,6 @@ def _logit_rule(model: Any) -> LogitRule:
 
 
 def _try_tree(model: Any, rule: LogitRule, rows: list[list[int]], expected: list[Tensor]) -> Traits:
-    """Run two rows with a common prefix as one flat batch."""
     config = model.config.get_text_config()
     kinds = getattr(config, "layer_types", None) or []
     if model.config.is_encoder_decoder:
@@ -80,10 +81,23 @@ def _try_tree(model: Any, rule: LogitRule, rows: list[list[int]], expected: list
         raise UnsupportedError("its attention depends on the position in the batch")
     if rope_switch(model.config) < math.inf:
         raise UnsupportedError("LongRoPE depends on the longest sequence in a batch")
-    window = getattr(config, "sliding_window", None) or None
 
-    network, tree = Network(model, torch.float32, Traits(rule), ATTENTION), Tree.pack(rows)
-    attention, sizes, sharp = TiledAttention(tree.runs, network), dict[int, int](), set[int]()
+    traits, heads = _run_tree(model, Traits(rule), rows, expected)
+    kernels = cpu_kernels() if model.device.type == "cpu" else None
+    if kernels and all(kernels.attention.serves(*each) for each in heads):
+        try:
+            return _run_tree(model, replace(traits, cpu_kernels=True), rows, expected)[0]
+        except Exception as error:
+            warnings.warn(f"the CPU runs the slower, portable code: {type(error).__name__}: {error}", stacklevel=1)
+    return traits
+
+
+def _run_tree(model: Any, traits: Traits, rows: list[list[int]], expected: list[Tensor]) -> tuple[Traits, set[Any]]:
+    """Run two rows with a common prefix as one flat batch. Also gives the layers' key size, value size and soft-cap."""
+    config = model.config.get_text_config()
+    kinds, window = getattr(config, "layer_types", None), getattr(config, "sliding_window", None) or None
+    network, tree = Network(model, torch.float32, traits, ATTENTION), Tree.pack(rows)
+    attention, sizes, sharp, heads = attention_for(tree.runs, network), dict[int, int](), set[int](), set[Any]()
 
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, given: int | None, cap: float | None) -> Any:
         if layer in sizes:
@@ -91,6 +105,7 @@ def _try_tree(model: Any, rule: LogitRule, rows: list[list[int]], expected: list
         if given != (window if not kinds or kinds[layer] == "sliding_attention" else None):
             raise UnsupportedError("its sliding window is given only by the mask")
         sizes[layer] = k[0].numel() + v[0].numel()
+        heads.add((k.shape[2], v.shape[2], cap))
         if (
             torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(q.shape[1] // k.shape[1], 1)).abs().max() * scale
             > _SHARP
@@ -103,4 +118,4 @@ def _try_tree(model: Any, rule: LogitRule, rows: list[list[int]], expected: list
         raise UnsupportedError("it does not use transformers' attention interface")
     if not all(_close(hidden[path[-2:]], states) for path, states in zip(tree.paths, expected, strict=True)):
         raise UnsupportedError("a flat batch does not match its stock forward pass")
-    return Traits(rule, slot_size=sum(sizes.values()), sharp_layers=frozenset(sharp))
+    return replace(traits, slot_size=sum(sizes.values()), sharp_layers=frozenset(sharp)), heads

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .attention import Run, run_flat
 from .network import Network
-from .tiled_attention import TiledAttention
+from .tree import attention_for
 
 
 class Runner:
@@ -22,7 +22,7 @@ class Runner:
 
     def forward(self, tokens: list[int], runs: list[Run], rows: list[int]) -> Tensor:
         """Store the keys of the runs' new `tokens`, and give the final hidden states at `rows` of them.  -> [N, H]"""
-        attention = TiledAttention(runs, self.network)
+        attention = attention_for(runs, self.network)
         slots = np.concatenate([run.slots[-run.new :] for run in runs])
         written, needed = torch.from_numpy(slots).to(self.network.device), int(slots.max()) + 1
 

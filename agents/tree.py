@@ -6,10 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from .attention import Run, run_flat
+from .attention import Attend, Run, run_flat
+from .cpu import cpu_kernels
 from .network import Network
 from .tiled_attention import TiledAttention
 from .types import common_length
+
+
+def attention_for(runs: Sequence[Run], network: Network) -> Attend:
+    """Attention of the runs' new tokens to keys and values that are given for every slot."""
+    return cpu_kernels().attention.LaneAttention(runs) if network.fused else TiledAttention(runs, network)
 
 
 @dataclass
@@ -35,5 +41,5 @@ class Tree:
 
     def hidden(self, network: Network) -> Tensor:
         """The final hidden state of each token.  -> [T, H]"""
-        attend = network.kernels.tree_attention(self.runs) if network.kernels else TiledAttention(self.runs, network)
+        attend = network.kernels.tree_attention(self.runs) if network.kernels else attention_for(self.runs, network)
         return run_flat(network, self.tokens, self.runs, attend)

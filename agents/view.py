@@ -65,6 +65,15 @@ def view(model: Any, dtype: torch.dtype, attention: str | None = None) -> Any:
     return clone(model, "")
 
 
+def freeze(view: nn.Module) -> None:
+    """Fix a view at the current weights, cast once. It can no longer be trained through."""
+    for module in view.modules():
+        if "family" not in vars(module):  # which keeps the weights in a layout of its own
+            vars(module)["_parameters"] = dict(module._parameters)
+            vars(module).update(module._parameters)  # plain attributes are found without `__getattr__`
+        vars(module).update(module._modules)
+
+
 def masters(module: nn.Module) -> Mapping[str, Any]:
     """The uncast parameters behind one module of a view."""
     parameters = module._parameters

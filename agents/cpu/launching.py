@@ -1,0 +1,111 @@
+"""Runs kernels on torch's own OpenMP threads. A second team, such as Numba's, would spin on the same cores."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import torch
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from torch import Tensor
+
+from .vectors import Pointer
+
+_KINDS = {
+    torch.float32: Pointer(types.float32),
+    torch.bfloat16: Pointer(types.uint16),
+    torch.int64: Pointer(types.int64),
+    int: types.int64,
+    float: types.float32,
+}
+_compiled = numba.njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+binding.add_symbol("GOMP_parallel", ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value)
+
+
+@intrinsic
+def _in_parallel(_: Any, address: Any, count: Any, threads: Any, arguments: Any) -> Any:
+    """Have each thread claim indices below `count`, and call the compiled function at `address` with them."""
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        address, count, threads, packed = values
+        kinds, void, pointer = (types.int64, *arguments), ir.VoidType(), cgutils.voidptr_t
+        job = cgutils.make_anonymous_struct(builder, [count.type(0), count, address, packed])
+
+        worker = ir.Function(builder.module, ir.FunctionType(void, [pointer]), "worker")
+        worker.linkage = "internal"
+        inner = ir.IRBuilder(worker.append_basic_block())
+        shared = inner.bitcast(worker.args[0], job.type.as_pointer())
+        end, body, given = (inner.load(cgutils.gep_inbounds(inner, shared, 0, field)) for field in (1, 2, 3))
+        body = inner.inttoptr(body, context.call_conv.get_function_type(types.none, kinds).as_pointer())
+        inner.branch(loop := worker.append_basic_block())
+        inner.position_at_end(loop)
+        index = inner.atomic_rmw("add", cgutils.gep_inbounds(inner, shared, 0, 0), count.type(1), "monotonic")
+        with inner.if_then(inner.icmp_signed(">=", index, end)):
+            inner.ret_void()
+        given = [index, *cgutils.unpack_tuple(inner, given)]
+        outputs = [cgutils.alloca_once(inner, kind.pointee) for kind in body.type.pointee.args[:2]]
+        inner.call(body, [*outputs, *given])  # Numba's convention: places for a result and an error come first
+        inner.branch(loop)
+
+        data, int32 = builder.bitcast(cgutils.alloca_once_value(builder, job), pointer), ir.IntType(32)
+        kind = ir.FunctionType(void, [worker.type, pointer, int32, int32])
+        start = cgutils.get_or_insert_function(builder.module, kind, "GOMP_parallel")
+        builder.call(start, [worker, data, builder.trunc(threads, int32), int32(0)])
+        return context.get_dummy_value()
+
+    return types.none(address, count, threads, arguments), generate
+
+
+@_compiled
+def _launch(address: int, count: int, threads: int, arguments: Any) -> None:
+    _in_parallel(address, count, threads, arguments)  # pyright: ignore[reportCallIssue]
+
+
+class Kernel:
+    """`kernel(count, *arguments)` calls `body(index, *arguments)` for each index, with tensors as pointers.
+
+    It is compiled on first use for each set of dtypes, and Numba keeps the result on disk.
+    """
+
+    def __init__(self, body: Callable[..., None]) -> None:
+        self._body: Any = _compiled(body)
+        self._entries: dict[tuple[Any, ...], tuple[Callable, int]] = {}
+
+    def __call__(self, count: int, *arguments: Tensor | int | float) -> None:
+        key = tuple([each.dtype if isinstance(each, Tensor) else type(each) for each in arguments])
+        launch, address = self._entries.get(key) or self._compile(key)
+        values = tuple([each.data_ptr() if isinstance(each, Tensor) else each for each in arguments])
+        launch(address, count, torch.get_num_threads() if count > 1 else 1, values)
+
+    def _compile(self, key: tuple[Any, ...]) -> tuple[Callable, int]:
+        kinds = tuple(_KINDS[each] for each in key)
+        self._body.compile(signature := (types.int64, *kinds))
+        body = self._body.overloads[signature]
+        launch = _launch.compile((types.int64, types.int64, types.int64, types.Tuple(kinds)))
+        self._entries[key] = launch, body.library.get_pointer_to_function(body.fndesc.llvm_func_name)
+        return self._entries[key]
+
+
+class Operation(torch.autograd.Function):
+    """Kernels as a differentiable function. A subclass has `compute(*inputs)` and `gradients(to_out, *inputs)`."""
+
+    compute: Callable[..., Tensor]
+    gradients: Callable[..., tuple[Tensor | None, ...]]
+
+    @classmethod
+    def run(cls, *inputs: Any) -> Any:
+        return cls.apply(cls, *inputs) if torch.is_grad_enabled() else cls.compute(*inputs)
+
+    @staticmethod
+    def forward(ctx: Any, kind: Any, *inputs: Any) -> Tensor:
+        ctx.kind, ctx.others = kind, [None if isinstance(each, Tensor) else each for each in inputs]
+        ctx.save_for_backward(*(each if isinstance(each, Tensor) else None for each in inputs))
+        return kind.compute(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = (other if each is None else each for each, other in zip(ctx.saved_tensors, ctx.others, strict=True))
+        return None, *ctx.kind.gradients(grads[0].contiguous(), *inputs)

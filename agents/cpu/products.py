@@ -1,0 +1,162 @@
+"""Linear layers in bfloat16, for processors that have AVX-512's dot product of pairs but no matrix unit.
+
+A sampler's pass has few rows, so reading the weights takes about as long as multiplying by them. These products read
+the next weights while they multiply by the last, which oneDNN's do not, and write weight gradients in float32.
+
+The right factor is cut into *panels* of 32 columns. A panel holds [depth / 2, 32, 2]: each step of the sum is two
+cache lines, with a pair of neighbours along the depth in each lane.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .launching import Kernel, Operation
+from .vectors import (
+    FEATURES,
+    HALF,
+    LANES,
+    ROWS,
+    copy_pair,
+    full,
+    load,
+    outer,
+    prefetch,
+    scratch,
+    store,
+    store_pairs,
+    zeros,
+)
+
+PANEL = 2 * LANES
+_STEP = 2 * PANEL
+_BLOCK = 3 << 16
+"""Numbers of the left factor that stay in the second-level cache while the panels pass."""
+
+
+def serve(weights: Sequence[Tensor], dtype: torch.dtype) -> bool:
+    suits = FEATURES.get("avx512bf16") and not FEATURES.get("amx-bf16") and dtype == torch.bfloat16
+    return bool(suits) and all(
+        each.dtype in (torch.float32, dtype) and each.is_contiguous() and not math.gcd(*each.shape) % PANEL
+        for each in weights
+    )
+
+
+@Kernel
+def _pack_rows(panel: int, out: Any, source: Any, depth: int) -> None:
+    """Rows of the source become columns."""
+    rounded = scratch(PANEL * PANEL, HALF)
+    out, source = out + panel * PANEL * depth, source + panel * PANEL * depth
+    for start in range(0, depth, PANEL):
+        for row in range(PANEL):
+            for at in range(0, PANEL, LANES):
+                prefetch(source + (PANEL * depth + start * PANEL + row * PANEL + at))
+                store(rounded + (row * PANEL + at), load(source + (row * depth + start + at)))
+        for pair in range(LANES):
+            for row in range(PANEL):
+                copy_pair(out + (start * PANEL + pair * _STEP + 2 * row), rounded + (row * PANEL + 2 * pair))
+
+
+@Kernel
+def _pack_columns(index: int, out: Any, source: Any, rows: int, width: int, steps: int) -> None:
+    """Columns stay columns. An odd last row is paired with zeros."""
+    first = index * PANEL
+    for column in range(0, width, PANEL):
+        for row in range(first, min(first + PANEL, rows), 2):
+            for lane in range(0, PANEL, LANES):
+                at = source + (row * width + column + lane)
+                second = load(at + width) if row + 1 < rows else full(0)
+                store_pairs(out + (column * 2 * steps + row * PANEL + 2 * lane), load(at), second)
+
+
+def pack_rows(weights: Sequence[Tensor]) -> Tensor:
+    """Matrices [N, K], joined along N, as the right factor [K, N]."""
+    sizes, depth = [len(weight) // PANEL for weight in weights], weights[0].shape[1]
+    out = torch.empty(sum(sizes), depth // 2, PANEL, 2, dtype=torch.bfloat16)
+    for part, weight in zip(out.split_with_sizes(sizes), weights, strict=True):
+        _pack_rows(len(part), part, weight, depth)
+    return out
+
+
+def pack_columns(parts: Sequence[Tensor]) -> Tensor:
+    """Matrices [K, N], joined along K, as the right factor [K, N]."""
+    sizes, width = [(len(part) + 1) // 2 for part in parts], parts[0].shape[1]
+    out = torch.empty(width // PANEL, sum(sizes), PANEL, 2, dtype=torch.bfloat16)
+    for piece, part in zip(out.split_with_sizes(sizes, 1), parts, strict=True):
+        _pack_columns(-(-len(part) // PANEL), piece, part, len(part), width, sum(sizes))
+    return out
+
+
+@Kernel
+def _multiply(
+    index: int, out: Any, left: Any, right: Any, rows: int, panels: int, steps: int, block: int, cuts: int, packed: int
+) -> None:
+    """One block of rows, times one of `cuts` ranges of panels. A `packed` left factor is the transpose of panels."""
+    first, cut, size = index // cuts * block, index % cuts, steps * _STEP
+    last = min(first + block, rows)
+    tiles = (last - first + ROWS - 1) // ROWS
+    stride, advance = (2, _STEP) if packed else (2 * steps, 2)
+    padded = scratch(ROWS * 2 * steps if last % ROWS else 0, HALF)
+    for at in range(last % ROWS * 2 * steps):
+        padded[at] = left[last // ROWS * ROWS * 2 * steps + at]
+    pace = (PANEL + tiles - 1) // tiles  # at which the tiles, between them, prefetch the next panel
+    for panel in range(cut * panels // cuts, (cut + 1) * panels // cuts):
+        ahead = right + (panel + 1) * size
+        for row in range(first, last, ROWS):
+            a = left + (row // PANEL * size + row % PANEL * 2 if packed else row * 2 * steps)
+            a, b = a if row + ROWS <= last else padded, right + panel * size
+            low, high = zeros(), zeros()
+            for _ in range(steps):
+                prefetch(ahead)
+                prefetch(ahead + pace)
+                low, high = outer(low, a, stride, b), outer(high, a, stride, b + PANEL)
+                a, b, ahead = a + advance, b + _STEP, ahead + 2 * pace
+            for i in range(ROWS):
+                if row + i < last:
+                    at = out + ((row + i) * panels + panel) * PANEL
+                    store(at, low[i])
+                    store(at + LANES, high[i])
+
+
+def _product(out: Tensor, left: Tensor, right: Tensor, rows: int, packed: int) -> Tensor:
+    (panels, steps, _, _), threads = right.shape, torch.get_num_threads()
+    blocks = max(1, -(-rows * 2 * steps // _BLOCK))
+    block = max(1, -(-rows // (blocks * PANEL))) * PANEL
+    blocks = -(-rows // block)
+    cuts = min(panels, threads if blocks < 8 * threads else 1)
+    _multiply(blocks * cuts, out, left, right, rows, panels, steps, block, cuts, packed)
+    return out
+
+
+def multiply(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """[..., K], panels of [K, N], [N] -> [..., N]"""
+    *leading, depth = left.shape
+    panels, steps, _, _ = right.shape
+    if depth != 2 * steps or left.dtype != torch.bfloat16:
+        raise TypeError(f"a product takes bfloat16 rows of {2 * steps}, and not {left.dtype} rows of {depth}")
+    out = _product(left.new_empty(*leading, panels * PANEL), left.contiguous(), right, left.numel() // depth, 0)
+    return out if bias is None else out.add_(bias)
+
+
+class _Linear(Operation):
+    @staticmethod
+    def compute(x: Tensor, *weights: Tensor) -> Tensor:
+        return multiply(x, pack_rows(weights))
+
+    @staticmethod
+    def gradients(to_out: Tensor, x: Tensor, *weights: Tensor) -> tuple[Tensor | None, ...]:
+        to_x = multiply(to_out, pack_columns(weights)) if x.requires_grad else None
+        if not any(weight.requires_grad for weight in weights):
+            return to_x, *(None for _ in weights)
+        left, right = (pack_columns([each.reshape(-1, each.shape[-1]).contiguous()]) for each in (to_out, x))
+        parts = zip(weights, left.split_with_sizes([len(weight) // PANEL for weight in weights]), strict=True)
+        return to_x, *(_product(torch.empty_like(w, dtype=torch.float32), part, right, len(w), 1) for w, part in parts)
+
+
+def linear(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+    """Differentiable. The weights are cast as they are packed, and no copy of them is kept for the backward pass."""
+    out = _Linear.run(x, *weights)
+    return out if bias is None else out + bias

@@ -1,0 +1,154 @@
+"""What a layer does to each row between its products, each in one pass: RMS norm, rotary positions, the gate."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .launching import Kernel, Operation
+from .vectors import FLOAT, LANES, exp, full, function, load, store, total
+
+_BLOCK = 16
+"""Rows that a thread claims at a time."""
+
+
+def _blocks(rows: int) -> int:
+    return -(-rows // _BLOCK)
+
+
+@function
+def _rows(index: int, rows: int) -> range:
+    return range(index * _BLOCK, min(rows, (index + 1) * _BLOCK))
+
+
+@function
+def _inverse_rms(x: Any, width: int, eps: float) -> Any:
+    squares = full(0)
+    for at in range(0, width, LANES):
+        squares += load(x + at) * load(x + at)
+    return FLOAT(1 / math.sqrt(total(squares) / width + eps))
+
+
+@Kernel
+def _norm(index: int, out: Any, x: Any, weight: Any, rows: int, width: int, eps: float) -> None:
+    for row in _rows(index, rows):
+        start = row * width
+        inverse = _inverse_rms(x + start, width, eps)
+        for at in range(width // LANES):
+            at *= LANES
+            store(out + (start + at), load(x + (start + at)) * inverse * load(weight + at))
+
+
+@Kernel
+def _norm_backward(
+    index: int, to_x: Any, to_weight: Any, to_out: Any, x: Any, weight: Any, rows: int, width: int, eps: float
+) -> None:
+    """Each block of rows sums into a row of `to_weight` of its own."""
+    to_weight += index * width
+    for row in _rows(index, rows):
+        start = row * width
+        inverse, along = _inverse_rms(x + start, width, eps), full(0)
+        for at in range(0, width, LANES):
+            to_one = load(to_out + (start + at)) * load(x + (start + at)) * inverse
+            store(to_weight + at, load(to_weight + at) + to_one)
+            along += to_one * load(weight + at)
+        shrink = FLOAT(total(along) * inverse / width)
+        for at in range(0, width, LANES):
+            grad = load(to_out + (start + at)) * load(weight + at) - load(x + (start + at)) * shrink
+            store(to_x + (start + at), grad * inverse)
+
+
+class Norm(Operation):
+    """`x / rms(x) * weight`.  [..., W], [W] -> [..., W]"""
+
+    @staticmethod
+    def compute(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        x, width = x.contiguous(), weight.numel()
+        out, rows = torch.empty_like(x), x.numel() // width
+        _norm(_blocks(rows), out, x, weight, rows, width, eps)
+        return out
+
+    @staticmethod
+    def gradients(to_out: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor | None, ...]:
+        x, width = x.contiguous(), weight.numel()
+        rows = x.numel() // width
+        to_x, to_weight = torch.empty_like(x), x.new_zeros(_blocks(rows), width, dtype=torch.float32)
+        _norm_backward(_blocks(rows), to_x, to_weight, to_out, x, weight, rows, width, eps)
+        return to_x, to_weight.sum(0), None
+
+
+@Kernel
+def _rotate(
+    index: int, out: Any, x: Any, cos: Any, sin: Any, rows: int, stride: int, width: int, size: int, sign: int
+) -> None:
+    """Turn the first half of each head towards its second half, or with `sign` -1, back."""
+    for row in _rows(index, rows):
+        for at in range(0, size // 2, LANES):
+            c, s = load(cos + (row * size + at)), load(sin + (row * size + at)) * sign
+            for start in range(at, width, size):
+                source, target = x + (row * stride + start), out + (row * width + start)
+                first, second = load(source), load(source + size // 2)
+                store(target, first * c - second * s)
+                store(target + size // 2, second * c + first * s)
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
+    rows, heads, size = x.shape
+    out = x.new_empty(rows, heads, size)
+    _rotate(_blocks(rows), out, x, cos, sin, rows, x.stride(0), heads * size, size, sign)
+    return out
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.angles = cos, sin
+        return _rotated(x, cos, sin, 1)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return _rotated(grads[0].contiguous(), *ctx.angles, -1), None, None
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Any:
+    """Rotary positions. The rows of `x` may lie apart.  [T, heads, D], [T, D], [T, D] -> [T, heads, D]"""
+    return _Rotate.apply(x, cos, sin) if x.requires_grad else _rotated(x, cos, sin, 1)
+
+
+@Kernel
+def _gate(index: int, out: Any, x: Any, rows: int, width: int) -> None:
+    for row in _rows(index, rows):
+        for at in range(0, width, LANES):
+            source = x + (2 * row * width + at)
+            gate = load(source)
+            store(out + (row * width + at), gate * load(source + width) / (1 + exp(0 - gate)))
+
+
+@Kernel
+def _gate_backward(index: int, to_x: Any, to_out: Any, x: Any, rows: int, width: int) -> None:
+    for row in _rows(index, rows):
+        for at in range(0, width, LANES):
+            source, target = x + (2 * row * width + at), to_x + (2 * row * width + at)
+            gate = load(source)
+            sigmoid = 1 / (1 + exp(0 - gate))
+            grad = load(to_out + (row * width + at)) * sigmoid
+            store(target, grad * load(source + width) * (1 + gate * (1 - sigmoid)))
+            store(target + width, grad * gate)
+
+
+class Gate(Operation):
+    """SiLU of each row's first half, times its second.  [T, 2 * W] -> [T, W]"""
+
+    @staticmethod
+    def compute(x: Tensor) -> Tensor:
+        rows, width = x.shape
+        out = x.new_empty(rows, width // 2)
+        _gate(_blocks(rows), out, x, rows, width // 2)
+        return out
+
+    @staticmethod
+    def gradients(to_out: Tensor, x: Tensor) -> tuple[Tensor | None, ...]:
+        to_x = torch.empty_like(x)
+        _gate_backward(_blocks(len(x)), to_x, to_out, x, *to_out.shape)
+        return (to_x,)

@@ -1,0 +1,243 @@
+"""What Numba lacks for writing kernels as Triton does: pointers into tensors, and vectors of `LANES` floats.
+
+A pointer to `uint16` is one to bfloat16, which `load` and `store` convert. Nothing here checks bounds.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import NativeValue, intrinsic, lower_builtin, models, register_model, type_callable, unbox
+
+FEATURES = binding.get_host_cpu_features()
+LANES = 16 if FEATURES.get("avx512f") else 8
+ROWS = 8
+"""Of a tile of sums, which `outer` keeps in registers."""
+
+_INT = ir.IntType(32)
+_FLOATS, _INTS, _HALVES = (ir.VectorType(each, LANES) for each in (ir.FloatType(), _INT, ir.IntType(16)))
+
+function: Callable[[Callable], Any] = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+"""For functions that kernels call."""
+
+
+class Pointer(types.CPointer):
+    """Python passes it as an address."""
+
+
+class Vector(types.Type):
+    pass
+
+
+_vector = Vector("vector")
+register_model(Pointer)(models.PointerModel)
+register_model(Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
+
+
+@unbox(Pointer)
+def _unbox(kind: Pointer, address: Any, c: Any) -> NativeValue:
+    return NativeValue(c.builder.bitcast(c.pyapi.long_as_voidptr(address), c.context.get_value_type(kind)))
+
+
+def _operation(result: Any) -> Callable[[Callable], Any]:
+    """Make a function on LLVM values callable from kernels. It gets a builder, and gives a value of type `result`."""
+
+    def define(emit: Callable) -> Any:
+        def typer(_: Any, *kinds: Any) -> Any:
+            def generate(context: Any, builder: Any, _: Any, packed: Any) -> Any:
+                return emit(builder, *cgutils.unpack_tuple(builder, packed[0])) or context.get_dummy_value()
+
+            return result(types.StarArgTuple.from_types(kinds)), generate
+
+        return intrinsic(typer)
+
+    return define
+
+
+def _call(builder: Any, name: str, result: Any, *values: Any) -> Any:
+    kind = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
+
+
+def _repeat(builder: Any, value: Any) -> Any:
+    one = builder.insert_element(ir.VectorType(value.type, LANES)(None), value, _INT(0))
+    return builder.shuffle_vector(one, one, _INTS(None))
+
+
+def _floats(builder: Any, value: Any) -> Any:
+    """A vector as it is, or a number in every lane."""
+    if isinstance(value.type, ir.IntType):
+        value = builder.sitofp(value, ir.FloatType())
+    elif isinstance(value.type, ir.DoubleType):
+        value = builder.fptrunc(value, ir.FloatType())
+    return value if value.type == _FLOATS else _repeat(builder, value)
+
+
+def _read(builder: Any, pointer: Any, kind: Any) -> Any:
+    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=1)
+
+
+def _write(builder: Any, pointer: Any, value: Any) -> None:
+    builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=1)
+
+
+def _is_half(pointer: Any) -> bool:
+    return pointer.type.pointee == _HALVES.element
+
+
+def _rounded(builder: Any, value: Any) -> Any:
+    """To the nearest bfloat16, ties to even, in the low half of each lane."""
+    bits = builder.bitcast(value, _INTS)
+    upper = builder.lshr(bits, _INTS(16))
+    nearest = builder.lshr(builder.add(builder.add(bits, _INTS(0x7FFF)), builder.and_(upper, _INTS(1))), _INTS(16))
+    return builder.select(builder.fcmp_unordered("uno", value, value), _INTS(0x7FC0), nearest)
+
+
+def _arithmetic(sign: Callable, name: str) -> None:
+    def typer(left: Any, right: Any) -> Any:
+        return _vector if _vector in (left, right) else None
+
+    def generate(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        return getattr(builder, name)(*(_floats(builder, value) for value in values), flags=["contract"])
+
+    type_callable(sign)(lambda _: typer)
+    for kinds in (Vector, Vector), (Vector, types.Number), (types.Number, Vector):
+        lower_builtin(sign, *kinds)(generate)
+
+
+for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
+    _arithmetic(getattr(operator, _name), _instruction)
+    _arithmetic(getattr(operator, f"i{_name}"), _instruction)
+type_callable(operator.add)(lambda _: lambda pointer, count: pointer if isinstance(pointer, Pointer) else None)
+type_callable(operator.iadd)(lambda _: lambda pointer, count: pointer if isinstance(pointer, Pointer) else None)
+lower_builtin(operator.iadd, Pointer, types.Integer)(lambda _, builder, __, values: builder.gep(values[0], values[1:]))
+lower_builtin(operator.add, Pointer, types.Integer)(lambda _, builder, __, values: builder.gep(values[0], values[1:]))
+
+full = _operation(_vector)(_floats)
+
+
+@_operation(_vector)
+def load(builder: Any, pointer: Any) -> Any:
+    if not _is_half(pointer):
+        return _read(builder, pointer, _FLOATS)
+    return builder.bitcast(builder.shl(builder.zext(_read(builder, pointer, _HALVES), _INTS), _INTS(16)), _FLOATS)
+
+
+@_operation(types.none)
+def store(builder: Any, pointer: Any, value: Any) -> None:
+    _write(builder, pointer, builder.trunc(_rounded(builder, value), _HALVES) if _is_half(pointer) else value)
+
+
+@_operation(types.none)
+def store_pairs(builder: Any, pointer: Any, first: Any, second: Any) -> None:
+    """Two vectors as bfloat16, lane by lane."""
+    _write(builder, pointer, builder.or_(_rounded(builder, first), builder.shl(_rounded(builder, second), _INTS(16))))
+
+
+@_operation(types.none)
+def copy_pair(builder: Any, target: Any, source: Any) -> None:
+    """Two neighbouring bfloat16."""
+    _write(builder, target, _read(builder, source, _INT))
+
+
+@_operation(types.none)
+def prefetch(builder: Any, pointer: Any) -> None:
+    """Start reading a cache line into the second-level cache. Any address will do."""
+    _call(
+        builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(pointer, cgutils.voidptr_t), *map(_INT, (0, 2, 1))
+    )
+
+
+@_operation(_vector)
+def if_less(builder: Any, *values: Any) -> Any:
+    """`third if first < second else fourth`, in each lane."""
+    first, second, third, fourth = (_floats(builder, value) for value in values)
+    return builder.select(builder.fcmp_ordered("<", first, second), third, fourth)
+
+
+@_operation(types.float32)
+def total(builder: Any, value: Any) -> Any:
+    summed = _call(builder, f"llvm.vector.reduce.fadd.v{LANES}f32", ir.FloatType(), ir.FloatType()(0), value)
+    summed.fastmath.add("reassoc")
+    return summed
+
+
+@_operation(_vector)
+def _nearest_integer(builder: Any, value: Any) -> Any:
+    return _call(builder, f"llvm.rint.v{LANES}f32", _FLOATS, value)
+
+
+@_operation(_vector)
+def _power_of_two(builder: Any, whole: Any) -> Any:
+    exponent = builder.add(builder.fptosi(whole, _INTS), _INTS(127))
+    return builder.bitcast(builder.shl(exponent, _INTS(23)), _FLOATS)
+
+
+@function
+def exp(x: Any) -> Any:
+    """Right to float32's precision. It is 0 below -60, since products of smaller numbers are denormal, and slow."""
+    within = if_less(x, -60, -60, if_less(88, x, 88, x))
+    whole = _nearest_integer(within * 1.4426950408889634)
+    r = within - whole * 0.693359375 + whole * 2.12194440e-4  # ln 2 in two parts, the first of them exact
+    series = 1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720))))))
+    return if_less(x, -60, 0, series * _power_of_two(whole))
+
+
+_sums = types.UniTuple(_vector, ROWS)
+
+
+@_operation(_sums)
+def zeros(builder: Any) -> Any:
+    return ir.ArrayType(_FLOATS, ROWS)(None)
+
+
+@_operation(_sums)
+def outer(builder: Any, sums: Any, column: Any, stride: Any, row: Any) -> Any:
+    """`sums[i] + column[i * stride] * load(row)`. In bfloat16, each factor is a pair and each product a dot product."""
+    for i in range(ROWS):
+        before, left = builder.extract_value(sums, i), builder.gep(column, [builder.mul(stride, stride.type(i))])
+        if _is_half(row):
+            factors = _repeat(builder, _read(builder, left, _INT)), _read(builder, row, _INTS)
+            after = _call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, before, *factors)
+        else:
+            factors = _repeat(builder, builder.load(left)), _read(builder, row, _FLOATS)
+            after = _call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, *factors, before)
+        sums = builder.insert_value(sums, after, i)
+    return sums
+
+
+@intrinsic
+def scratch(_: Any, count: Any, dtype: Any) -> Any:
+    """Room on the stack for a few thousand numbers, until the calling function returns."""
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        room = builder.alloca(context.get_value_type(dtype.instance_type), values[0])
+        room.align = 64
+        return room
+
+    return Pointer(dtype.instance_type)(count, dtype), generate
+
+
+@intrinsic
+def allocate(_: Any, count: Any, dtype: Any) -> Any:
+    """Room for any number of vectors, until it is given to `release`."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        size = values[0].type(4 * LANES)
+        room = _call(builder, "aligned_alloc", cgutils.voidptr_t, size, builder.mul(values[0], size))
+        return builder.bitcast(room, context.get_value_type(signature.return_type))
+
+    return Pointer(dtype.instance_type)(count, dtype), generate
+
+
+@_operation(types.none)
+def release(builder: Any, pointer: Any) -> None:
+    _call(builder, "free", ir.VoidType(), builder.bitcast(pointer, cgutils.voidptr_t))
+
+
+FLOAT, HALF, INDEX = np.float32, np.uint16, np.int64
