@@ -103,6 +103,7 @@ def _checked(arguments: Any) -> dict[str, Any]:
     for _ in range(_DEEPEST):  # so that nothing that later walks them can overflow the stack
         level = [x for v in level if isinstance(v, dict | list) for x in (v.values() if isinstance(v, dict) else v)]
         if not level:
+            json.dumps(arguments, allow_nan=False, ensure_ascii=False).encode()  # no tool expects 1e999 or a surrogate
             return arguments
     raise RecursionError
 
@@ -202,7 +203,8 @@ def _is_text(value: str, schema: Any) -> bool:
     """Tags do not tell "1" from 1, but the tool's schema does."""
     if not isinstance(schema, dict):
         return False
-    kinds = str([option.get("type") for option in (schema, *schema.get("anyOf", ()), *schema.get("oneOf", ()))])
+    options = schema, *schema.get("anyOf", ()), *schema.get("oneOf", ())
+    kinds = str([option.get("type") for option in options if isinstance(option, dict)])
     is_null = "null" in kinds and value in ("null", "None")
     return value in schema.get("enum", ()) or ("string" in kinds and not is_null)
 

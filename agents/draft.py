@@ -58,7 +58,7 @@ class Draft:
         self.legal: tuple[int, ...] | None = None
         """The tokens that may be sampled next; None is all."""
         self._chat, self._successors = chat, successors
-        self._tail = max((len(stop.encode()) for stop in stop_sequences), default=0)
+        self._tail = max((len(stop.encode(errors="replace")) for stop in stop_sequences), default=0)
         # Only a token that holds one of these, or part of a character, can complete a stop sequence.
         self._finals = {stop[-1] for stop in stop_sequences} | {"\ufffd"}
         self._feed_forced()

@@ -12,7 +12,7 @@ from .search import Search
 from .task_env import TaskEnv, one_turn
 from .tasks import load_tasks
 from .tools import Tool, ToolEnv
-from .values import plain_json, printable
+from .values import plain_json, printable, to_json
 
 __all__ = [
     "FIRST_EVALUATION_SEED",
@@ -43,4 +43,5 @@ __all__ = [
     "plain_json",
     "printable",
     "require",
+    "to_json",
 ]

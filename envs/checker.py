@@ -1,18 +1,17 @@
 """`turngym check`: plays an environment in the ways that training will, and reports what would go wrong."""
 
 import asyncio
-import json
 import random
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .contract import Action, Observation, Step
+from .contract import Action, Step, text_of
 from .errors import EnvError, UsageError
 from .instance import Instance
 from .pool import EnvPool
-from .values import plain_json
+from .values import to_json
 
 _REPLIES = ("", "I am not sure.", "1", "<answer>1</answer> \\boxed{1} [1]", 'é 你好 {"a": [}\n%s \\')
 """For turns without `choices`. A model may write anything, so none of these may crash an environment."""
@@ -129,7 +128,8 @@ def check_env(
     count = count_tokens or (lambda text: -(-len(text) // 4))
     first = max(count(_opening(game.steps[0])) for game in games)
     whole = max(
-        sum(map(count, [_opening(g.steps[0]), *g.actions, *(_text(s.observation) for s in g.steps[1:])])) for g in games
+        sum(map(count, [_opening(g.steps[0]), *g.actions, *(text_of(s.observation) for s in g.steps[1:])]))
+        for g in games
     )
     rewards = [sum(step.reward for step in game.steps) for game in games]
     turns = [len(game.actions) for game in games]
@@ -157,10 +157,6 @@ def _difference(expected: _Game, got: _Game) -> str | None:
     return None
 
 
-def _text(observation: Observation) -> str:
-    return observation if isinstance(observation, str) else "\n".join(m.get("content") or "" for m in observation)
-
-
 def _opening(step: Step) -> str:
-    tools = json.dumps(step.info["tools"], default=plain_json) if step.info.get("tools") else ""
-    return (step.info.get("system") or "") + tools + _text(step.observation)
+    tools = to_json(step.info["tools"]) if step.info.get("tools") else ""
+    return (step.info.get("system") or "") + tools + text_of(step.observation)

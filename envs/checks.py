@@ -2,7 +2,7 @@
 
 import math
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from numbers import Integral
 from typing import Any
 
@@ -10,12 +10,47 @@ from .contract import Observation, Step
 from .errors import EnvError, UsageError
 from .values import snapshot
 
-_STEERING_TYPES = {
-    "system": (str, "a string"),
-    "tools": (list | tuple, "a list of function schemas"),
-    "stop_sequences": (list | tuple, "a list of strings"),
-    "choices_after": (str, "a string"),
-    "max_tokens": (Integral, "a whole number"),
+_LONGEST_TEXT = 65_536
+"""Characters in a choice, a marker or a stop sequence. They are tokenised before it is known whether they fit."""
+_TEXTS = f"strings of at most {_LONGEST_TEXT:,} characters"
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and len(value) <= _LONGEST_TEXT
+
+
+def _is_list(value: Any, holds: Callable[[Any], bool]) -> bool:
+    return isinstance(value, list | tuple) and all(map(holds, value))
+
+
+def _is_flag(value: Any) -> bool:
+    return type(value) is bool or not (isinstance(value, str | Mapping) or math.prod(getattr(value, "shape", ())) != 1)
+
+
+def _is_function(value: Any) -> bool:
+    """A tool's schema, or a call of one."""
+    return isinstance(value, dict) and isinstance(value.get("function", value), dict)
+
+
+def _is_message(value: Any) -> bool:
+    if not isinstance(value, dict) or not isinstance(value.get("role"), str):
+        return False
+    content, calls = value.get("content"), value.get("tool_calls") or ()
+    return (isinstance(content, str) or (content is None and bool(calls))) and _is_list(calls, _is_function)
+
+
+def is_observation(value: Any) -> bool:
+    return isinstance(value, str) or _is_list(value, _is_message)
+
+
+_STEERING: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "system": (lambda value: isinstance(value, str), "a string"),
+    "tools": (lambda value: _is_list(value, _is_function), "a list of function schemas"),
+    "stop_sequences": (lambda value: _is_list(value, _is_text), f"a list of {_TEXTS}"),
+    "choices": (lambda value: _is_list(value, _is_text) and bool(value), f"a list of one or more {_TEXTS}"),
+    "choices_after": (_is_text, f"a string of at most {_LONGEST_TEXT:,} characters"),
+    "max_tokens": (lambda value: isinstance(value, Integral) and int(value) >= 1, "a whole number of at least 1"),
+    "success": (_is_flag, "a boolean"),
 }
 
 
@@ -40,7 +75,7 @@ class Checker:
             )
         observation, reward, terminated, truncated, info = result
         for flag in (terminated, truncated):
-            if type(flag) is not bool and (isinstance(flag, str | Mapping) or getattr(flag, "size", 1) != 1):
+            if not _is_flag(flag):
                 raise UsageError(f"{self.name}: terminated and truncated must be booleans, not {reprlib.repr(flag)}")
         terminated, truncated = bool(terminated), bool(truncated)
         ended = terminated or truncated
@@ -68,8 +103,8 @@ class Checker:
     def _observation(self, observation: Any, method: str) -> Observation:
         if isinstance(observation, str):
             return str(observation)
-        if isinstance(observation, list | tuple) and all(map(_is_message, observation)):
-            return snapshot(list(observation))
+        if is_observation(observation):
+            return [snapshot(message) | {"content": message.get("content") or ""} for message in observation]
         raise UsageError(
             f"{self.name}: {method} returned an observation that is not text: {type(observation).__name__} "
             f"{reprlib.repr(observation)}. Return a string or a list of chat messages, each with a role and text "
@@ -81,32 +116,19 @@ class Checker:
             raise UsageError(f"{self.name}: the info of {method} must be a dict, not {reprlib.repr(info)}")
         copied = {}
         for key, value in info.items():
-            if value is not None and not ended:
-                if key == "choices":
-                    copied[key] = self._checked_choices(value)
-                    continue
-                if key in _STEERING_TYPES:
-                    kind, wanted = _STEERING_TYPES[key]
-                    if not isinstance(value, kind):
-                        raise UsageError(f"{self.name}: info[{key!r}] must be {wanted}, not {reprlib.repr(value)}")
-                    if key == "max_tokens" and value < 1:
-                        raise UsageError(f"{self.name}: info['max_tokens'] must be at least 1, not {value}")
-            copied[key] = snapshot(value)
+            if key not in _STEERING or value is None or (ended and key != "success"):
+                copied[key] = snapshot(value)
+            elif key == "choices":
+                # Most games offer the same list turn after turn, and comparing it is far cheaper than checking it.
+                if (value := value.tolist() if hasattr(value, "tolist") else value) != self._choices:
+                    self._choices = self._steering(key, value)
+                copied[key] = self._choices
+            else:
+                copied[key] = self._steering(key, value)
         return copied
 
-    def _checked_choices(self, choices: Any) -> Any:
-        choices = choices.tolist() if hasattr(choices, "tolist") else choices
-        # Most games offer the same list turn after turn, and comparing it is far cheaper than checking it.
-        if choices != self._choices:
-            if not isinstance(choices, list | tuple) or not choices or not all(isinstance(c, str) for c in choices):
-                raise UsageError(
-                    f"{self.name}: info['choices'] must be a list of one or more strings, not {reprlib.repr(choices)}"
-                )
-            self._choices = choices[:]
-        return self._choices
-
-
-def _is_message(message: Any) -> bool:
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        return False
-    return isinstance(message.get("content"), str) or bool(message.get("tool_calls"))
+    def _steering(self, key: str, value: Any) -> Any:
+        is_right, wanted = _STEERING[key]
+        if not is_right(value):
+            raise UsageError(f"{self.name}: info[{key!r}] must be {wanted}, not {reprlib.repr(value)}")
+        return value[:] if key == "choices" else snapshot(value)

@@ -51,3 +51,11 @@ class Step:
     reward: float = 0.0
     terminated: bool = False
     truncated: bool = False
+
+
+def as_messages(observation: Observation) -> list[Message]:
+    return [{"role": "user", "content": observation}] if isinstance(observation, str) else observation
+
+
+def text_of(observation: Observation) -> str:
+    return observation if isinstance(observation, str) else "\n".join(message["content"] for message in observation)

@@ -8,7 +8,7 @@ import httpx
 
 from .errors import UsageError
 from .loading import require
-from .values import plain_json
+from .values import to_json
 
 
 class OpenEnv(gymnasium.Env):
@@ -34,7 +34,7 @@ class OpenEnv(gymnasium.Env):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[str, dict[str, Any]]:
         self._client = self._client or self._generic.GenericEnvClient(self.url, message_timeout_s=None).sync()
-        task = json.loads(json.dumps((options or {}).get("task"), default=plain_json))
+        task = json.loads(to_json((options or {}).get("task")))
         try:
             result = self._client.reset(**{**(task if isinstance(task, dict) else {}), "seed": seed})
         except RuntimeError as error:

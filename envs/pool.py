@@ -27,6 +27,8 @@ Isolation = Literal["thread", "process", "ray"]
 
 
 _ISOLATIONS: dict[str, Callable[[Source], Hosts]] = {"thread": LocalHosts, "process": ProcessHosts, "ray": RayHosts}
+_MOST_CHECKED = 100_000
+"""Rows. Of more, an even sample is checked, so that a run starts within seconds."""
 
 
 @dataclass
@@ -34,6 +36,7 @@ class _Member:
     """One environment of a mixture."""
 
     name: str
+    source: Source
     hosts: Hosts
     weight: float = 1.0
     own_task: Callable[[int | None], Any] | None = None
@@ -77,7 +80,7 @@ class EnvPool:
         source = Source(name_of(env), lambda: env)
         check_methods(env, source.name)
         pool = cls.__new__(cls)
-        pool._open([_Member(source.name, LocalHosts(source, env))], max_envs=1)
+        pool._open([_Member(source.name, source, LocalHosts(source, env))], max_envs=1)
         return pool
 
     def _open(self, members: list[_Member], max_envs: int | None) -> None:
@@ -88,6 +91,12 @@ class EnvPool:
         self._mailbox: Mailbox | None = None
         self._slots = asyncio.Semaphore()
         weakref.finalize(self, _close_all, self._live, members)
+
+    def check_tasks(self, tasks: Sequence[Any]) -> None:
+        """Refuse now a row that would stop the run when its turn came."""
+        for member in self._members:
+            if member.own_task is None:
+                _check_tasks(member.source, tasks)
 
     @contextlib.asynccontextmanager
     async def lease(self, seed: int | None = None) -> AsyncIterator[Instance]:
@@ -158,12 +167,24 @@ def _member(entry: Any, isolation: Isolation) -> _Member:
     if not isinstance(weight, int | float) or not 0 <= weight < math.inf:
         raise UsageError(f"a weight in a mixture must be a number of 0 or more, not {weight!r}")
     source = resolve(one_turn(reward) if env is None else env, entry.get("env_args"))
-    member = _Member(entry.get("name") or source.name, _ISOLATIONS[isolation](source), weight)
+    member = _Member(entry.get("name") or source.name, source, _ISOLATIONS[isolation](source), weight)
     if entry.get("tasks") is not None:
         tasks, held = load_tasks(entry["tasks"]), entry.get("eval_tasks")
         rows = hold_out(tasks, 0.05) if held is None else (tasks, load_tasks(held))
+        _check_tasks(source, tasks)
+        _check_tasks(source, () if held is None else rows[1])
         member.own_task = functools.partial(_own_task, *rows)
     return member
+
+
+def _check_tasks(source: Source, tasks: Sequence[Any]) -> None:
+    if source.check_task is None:
+        return
+    for at in range(0, len(tasks), len(tasks) // _MOST_CHECKED + 1):
+        try:
+            source.check_task(tasks[at])
+        except UsageError as error:
+            raise UsageError(f"row {at + 1} of the tasks: {error}") from None
 
 
 def _own_task(training: Sequence[Any], held: Sequence[Any], seed: int | None) -> Any:

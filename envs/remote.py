@@ -13,7 +13,7 @@ import httpx
 
 from .contract import Action, End
 from .errors import EnvError, UsageError
-from .values import plain_json
+from .values import to_json
 
 TOKEN_ENV = "TURNGYM_ENV_TOKEN"
 _PAUSES = (0, 0.05, 0.5, 2)
@@ -83,7 +83,7 @@ class RemoteEnv(gymnasium.Env):
     def _post(self, url: str, body: dict[str, Any], timeout: float | None = None) -> httpx.Response:
         # Without a limit on reading: the player's own timeouts end the wait, by closing this instance.
         limits = {"connect": timeout or 10, "read": timeout, "write": timeout, "pool": None}
-        content = json.dumps(body, default=plain_json)
+        content = to_json(body)
         request = httpx.Request("POST", url, content=content, headers=self._headers, extensions={"timeout": limits})
         response = self._transport.handle_request(request)
         response.read()

@@ -14,8 +14,6 @@ from .errors import UsageError
 from .judge import judge
 from .loading import check_arguments, load_object, name_of, require, suggestion
 
-Reward = Callable[[str, Any], Any]
-
 _NUMBER = re.compile(
     r"(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+/0*[1-9]\d*|\d*\.?\d+(?:[eE][-+]?\d{1,3}(?!\d))?)"
 )
@@ -106,7 +104,15 @@ def _boxed(answer: str) -> str:
 _BUILT_IN: dict[str, Callable[..., float]] = {"exact": exact, "number": number, "math": math, "judge": judge}
 
 
-def load_reward(reward: Any) -> Reward:
+def check_answer(reward: functools.partial[Any], task: Any) -> None:
+    """Refuse a task in which a built-in reward finds no answer that it can read."""
+    if reward.func in (exact, math):
+        references(task, reward.keywords.get("key", "answer"))
+    elif reward.func is number:
+        reward("", task)
+
+
+def load_reward(reward: Any) -> functools.partial[Any]:
     """A built-in name, `file.py:function` or a function; or a dict of such a `name` and its keyword arguments."""
     options = dict(reward) if isinstance(reward, Mapping) else {"name": reward}
     name = options.pop("name", None)

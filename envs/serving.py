@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import hmac
 import ipaddress
-import json
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ from urllib.parse import urlsplit
 import h11
 
 from .errors import UsageError
-from .values import plain_json
+from .values import to_json
 
 _MOST_BYTES = 16 * 2**20
 
@@ -103,9 +102,7 @@ class HttpServer:
                     body += part.data
                 status, content = early or await self.answer(Post(request.target.decode("latin-1"), body, host, gone))
                 if not isinstance(content, Content):
-                    content = Content(
-                        "application/json", json.dumps(content, default=plain_json, skipkeys=True).encode()
-                    )
+                    content = Content("application/json", to_json(content).encode())
                 headers = [("Content-Type", content.kind), ("Content-Length", str(len(content.data)))]
                 headers += [("Connection", "close")] * bool(early)
                 head = h11.Response(status_code=status, headers=headers, reason=HTTPStatus(status).phrase)

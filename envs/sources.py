@@ -16,6 +16,7 @@ from .openenv import OpenEnv
 from .own_loop import OwnLoop, is_own_loop
 from .remote import RemoteEnv
 from .suites import Gem, ReasoningGym, TextArena
+from .task_env import TaskEnv
 from .tools import ToolEnv
 from .values import snapshot
 
@@ -30,6 +31,8 @@ class Source:
     make: Callable[[], Any]
     max_steps: int | None = None
     """The time limit that its gymnasium id is registered with."""
+    check_task: Callable[[Any], None] | None = None
+    """Refuses a task that could not be played, where that can be told without playing it."""
 
 
 def resolve(env: Any, env_args: Mapping[str, Any] | None = None) -> Source:
@@ -53,9 +56,11 @@ def resolve(env: Any, env_args: Mapping[str, Any] | None = None) -> Source:
     if is_own_loop(factory, arguments):
         return Source(name, OwnLoop.factory(factory, arguments, name))
     check_arguments(factory, arguments, f"env_args of {name}")
-    if factory is ToolEnv:  # A missing sandbox, corpus or server should not wait for the model to load.
-        ToolEnv(**arguments).close()
-    return Source(name, functools.partial(factory, **arguments))
+    make = functools.partial(factory, **arguments)
+    if make.func not in (TaskEnv, ToolEnv):
+        return Source(name, make)
+    with make() as trial:  # A missing sandbox, corpus or server should not wait for the model to load.
+        return Source(name, make, check_task=TaskEnv(trial.reward, trial.prompt).check)
 
 
 def _adapter(env: str) -> functools.partial[Any] | None:

@@ -7,9 +7,10 @@ from typing import Any
 import gymnasium
 
 from .background import settle
+from .checks import is_observation
 from .contract import Observation
 from .errors import UsageError
-from .rewards import column, load_reward
+from .rewards import check_answer, column, load_reward
 
 StepResult = tuple[Observation, Any, bool, bool, dict[str, Any]]
 
@@ -31,23 +32,29 @@ class TaskEnv(gymnasium.Env):
         self.task = (options or {}).get("task")
         if self.task is None:
             raise UsageError(f"{type(self).__name__} plays the rows of a task file: set tasks")
-        return self._prompt(), {} if self.system is None else {"system": self.system}
+        return self._prompt(self.task), {} if self.system is None else {"system": self.system}
 
     def step(self, action: str) -> StepResult:
         reward = settle(self.reward(action, self.task))
         return "", reward, True, False, {"success": bool(reward is not None and reward >= 1)}
 
-    def _prompt(self) -> Observation:
-        task = {"prompt": self.task} if isinstance(self.task, str | list) else self.task
+    def check(self, task: Any) -> None:
+        """Refuse a task that could not be played: one without a prompt, or an answer that the reward can read."""
+        self._prompt(task)
+        check_answer(self.reward, task)
+
+    def _prompt(self, task: Any) -> Observation:
+        task = {"prompt": task} if isinstance(task, str | list) else task
         if "{" not in self.prompt:
             prompt = column(task, self.prompt, "env_args = {prompt = ...}")
-            return prompt.tolist() if hasattr(prompt, "tolist") else prompt
+            if not is_observation(prompt := prompt.tolist() if hasattr(prompt, "tolist") else prompt):
+                raise UsageError(f"a task's {self.prompt!r} must be text or a list of messages, not {prompt!r:.200}")
+            return prompt
         try:
             return self.prompt.format_map(task)
-        except (LookupError, ValueError) as error:
+        except (LookupError, ValueError, TypeError) as error:
             raise UsageError(
-                f"the prompt template does not fit a task with the keys {', '.join(task)}: {error!r}. "
-                "Write a literal brace twice"
+                f"the prompt template does not fit the task {task!r:.200}: {error!r}. Write a literal brace twice"
             ) from None
 
 

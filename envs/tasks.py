@@ -81,7 +81,10 @@ def _read(path: Path) -> Sequence[Any]:
         raise UsageError(f"there is no task file {path}")
     if path.suffix.lower() not in readers:
         raise UsageError(f"{path}: a task file ends in one of {', '.join(readers)}")
-    return readers[path.suffix.lower()](path)
+    try:
+        return readers[path.suffix.lower()](path)
+    except RecursionError:
+        raise UsageError(f"{path} holds JSON that is nested too deeply") from None
 
 
 def read_text(path: Path) -> str:
@@ -91,6 +94,8 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8") from None
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
 
 
 def _jsonl(path: Path) -> Sequence[Any]:

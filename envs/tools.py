@@ -1,7 +1,6 @@
 """`ToolEnv`: a task, tools to work on it with, and a reward for the reply that calls none."""
 
 import inspect
-import json
 import threading
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +18,7 @@ from .mcp_tools import McpServer
 from .sandbox import Python
 from .search import Search
 from .task_env import StepResult, TaskEnv
-from .values import plain_json
+from .values import to_json
 
 _BUILT_IN = {"python": Python, "search": Search}
 
@@ -142,7 +141,7 @@ class ToolEnv(TaskEnv):
             return f"Error: {'; '.join(problems)}", True
         except Exception as error:
             return f"Error: {traceback.format_exception_only(error)[-1].strip()}", True
-        return result if isinstance(result, str) else json.dumps(result, default=plain_json, ensure_ascii=False), False
+        return result if isinstance(result, str) else to_json(result, ensure_ascii=False), False
 
     def _load(self, spec: Any) -> list[Tool]:
         options = dict(spec) if isinstance(spec, Mapping) else {"name": spec}

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -39,6 +40,35 @@ def plain_json(value: Any) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return str(value)
+
+
+def to_json(value: Any, **options: Any) -> str:
+    """`json.dumps` for any value. Keys become text, and what has no spelling, such as a cycle, the name of its type."""
+    try:
+        return json.dumps(value, default=plain_json, **options)
+    except Exception:
+        return json.dumps(_writable(value, levels=4), **options)
+
+
+def _writable(value: Any, levels: int) -> Any:
+    """The fault is sought only some `levels` down, as a cycle has no bottom."""
+    try:
+        json.dumps(plain := _plain(value))
+        return plain
+    except Exception:
+        if levels and isinstance(value, dict):
+            return {str(key): _writable(item, levels - 1) for key, item in value.items()}
+        if levels and isinstance(value, list):
+            return [_writable(item, levels - 1) for item in value]
+        return f"<{type(value).__name__}>"
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else _plain(plain_json(value))
 
 
 def printable(text: str) -> str:

@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import asdict, fields
 from functools import cache
 from itertools import accumulate, pairwise
@@ -14,7 +14,7 @@ from typing import Any, Self
 from pydantic import TypeAdapter, ValidationError
 
 from ..agents import TokenSequence
-from ..envs import UsageError, plain_json
+from ..envs import UsageError, to_json
 from .episode import Episode, Turn
 
 FORMAT = 1
@@ -27,15 +27,6 @@ def step_file(folder: Path, step: int) -> Path:
     return Path(folder).expanduser() / "episodes" / f"step-{step:06}.jsonl"
 
 
-def plain(value: Any) -> Any:
-    """`value` in JSON's own types, with every key as text."""
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
-    return [plain(item) for item in value] if isinstance(value, list | tuple) else plain(plain_json(value))
-
-
 def to_line(episode: Episode) -> str:
     """An episode as one line of JSON, without the line break."""
     record = {"format": FORMAT} | {key: getattr(episode, key) for key in _EPISODE_KEYS}
@@ -46,10 +37,7 @@ def to_line(episode: Episode) -> str:
         if type(choices) is type(before) in (list, tuple) and len(choices or ()) > _FEW_CHOICES and choices == before:
             turn["info"] = {key: value for key, value in turn["info"].items() if key != "choices"}
             turn["same_choices"] = True
-    try:
-        return json.dumps(record, separators=(",", ":"), default=plain_json)
-    except TypeError:  # a key of `info` that is a tuple or a numpy number
-        return json.dumps(plain(record), separators=(",", ":"))
+    return to_json(record, separators=(",", ":"))
 
 
 def _sequence_record(sequence: TokenSequence) -> dict[str, Any]:

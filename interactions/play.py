@@ -1,7 +1,6 @@
 """The agent loop: one episode, from its first observation to its end."""
 
 import hashlib
-import json
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,23 +8,16 @@ from typing import Any
 
 from ..agents import Agent, ContextFullError, Reply, Request, Sampling, Transcript
 from ..agents.types import assistant_message, is_open
-from ..envs import Action, End, EnvError, Instance, Message, Observation, Step, UsageError
+from ..envs import Action, End, EnvError, Instance, Message, Observation, Step, UsageError, to_json
+from ..envs.checks import Checker
+from ..envs.contract import as_messages, text_of
 from .config import InteractionConfig
 from .episode import Episode, Turn
-from .files import plain
-
-
-def _as_messages(observation: Observation) -> list[Message]:
-    return [{"role": "user", "content": observation}] if isinstance(observation, str) else observation
-
-
-def _as_text(observation: Observation) -> str:
-    return observation if isinstance(observation, str) else "".join(m.get("content") or "" for m in observation)
 
 
 def _state(step: Step) -> str:
     state = step.info.get("state")
-    text = _as_text(step.observation) if state is None else json.dumps(plain(state), sort_keys=True)
+    text = text_of(step.observation) if state is None else to_json(state, sort_keys=True)
     return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).hexdigest()
 
 
@@ -39,7 +31,7 @@ class Conversation:
         self.restart(first.observation)
 
     def restart(self, observation: Observation) -> None:
-        if not (messages := _as_messages(observation)):
+        if not (messages := as_messages(observation)):
             raise UsageError("a conversation cannot begin with an empty list of messages")
         self.seen = ([] if messages[0]["role"] == "system" else self.system) + messages
         self.starts: list[int] = []
@@ -71,7 +63,7 @@ class Conversation:
         if history:
             return opening + seen[start:]
         *before, task = opening  # The observation is joined to it, as templates want roles to alternate.
-        joined = f"{task.get('content') or ''}\n\n{_as_text(seen[start + 1 : end])}"
+        joined = f"{task['content']}\n\n{text_of(seen[start + 1 : end])}"
         return [*before, task | {"content": joined}, *seen[end:]]
 
 
@@ -91,7 +83,7 @@ class Player:
                 first = await env.reset(episode.seed, options, self.config.reset_timeout)
                 episode.task = env.task
             else:
-                first = Step(opening[:], {})
+                first = Checker("init_prompts").reset((opening, {}))
             episode.info = first.info
             episode.end = await self._turns(episode, env, first, transcript, seed)
             episode.reward = sum((turn.reward for turn in episode.turns), 0.0)
@@ -141,9 +133,9 @@ class Player:
                 tools = step.info.get("tools", tools)
             elif step.info.get("continue"):
                 written = reply.message["content"] if reply.text is None else reply.text
-                conversation.add_reply(assistant_message(written + _as_text(observation)))
+                conversation.add_reply(assistant_message(written + text_of(observation)))
             else:
-                conversation.add(_as_messages(observation))
+                conversation.add(as_messages(observation))
             if step.terminated or step.truncated:
                 return "terminated" if step.terminated else "truncated"
         return "max_turns"
@@ -186,7 +178,7 @@ class Player:
         if most is None:
             return observation
         if not isinstance(observation, str):
-            return [m | {"content": self._cut(m["content"])} if m.get("content") else m for m in observation]
+            return [m | {"content": self._cut(m["content"])} for m in observation]
         if chat := getattr(self.agent, "chat", None):
             return chat.cut(observation, most)
         words = observation.split(" ", most)  # an agent without a tokenizer counts words

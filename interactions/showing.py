@@ -1,7 +1,6 @@
 """Episodes as people read them: in a terminal, a notebook or the viewer. Their text is never markup or an escape."""
 
 import html
-import json
 import re
 import textwrap
 from collections import defaultdict
@@ -9,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from ..envs import Message, plain_json, printable
+from ..envs import Message, printable, to_json
 
 if TYPE_CHECKING:
     from .episode import Episode, Turn
@@ -67,7 +66,7 @@ def _line(message: Message, numbered: dict[int, "Turn"], restarts: bool) -> Line
 
 
 def _as_json(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=plain_json)
+    return value if isinstance(value, str) else to_json(value, ensure_ascii=False)
 
 
 def title(episode: "Episode") -> str:

@@ -37,6 +37,7 @@ class Evaluator:
                 changes = {"env": settings.env, "env_args": settings.env_args, "reward": None}
             self.player = Player(config.model_copy(update=changes | {"tasks": None}), player.reward_fn)
         self.player.tasks = tasks if settings.tasks is None else load_tasks(settings.tasks)
+        self.player.pool.check_tasks(self.player.tasks or ())
         self.summary = Summary()
         """Of the latest evaluation's episodes."""
 

@@ -36,6 +36,7 @@ class Player:
         """Whether anything pays a reward. Without one, prompts can still be answered."""
         env = config.env if config.env is not None else Prompt if config.reward is None else one_turn(config.reward)
         self.pool = EnvPool(env, config.env_args, config.env_isolation, config.max_envs)
+        self.pool.check_tasks(self.tasks or ())
 
     @property
     def ready(self) -> bool:
@@ -95,7 +96,9 @@ def check_sources(config: TrainConfig) -> None:
     if config.reads_buffer:
         return
     if config.algorithm.record.schema == "experience":
-        Player(config.model_copy(update={"tasks": None if config.tasks is None else [""]})).require_game()
+        player = Player(config.model_copy(update={"tasks": None}))  # The trainer reads and checks them.
+        player.tasks = None if config.tasks is None else ()
+        player.require_game()
     elif config.data is None:
         raise UsageError(f"{config.algorithm.name} learns from a file: set data")
 

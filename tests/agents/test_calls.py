@@ -1,5 +1,6 @@
 """The tool-call parsers on what a model might really write, broken text included."""
 
+import functools
 import json
 import random
 
@@ -11,7 +12,9 @@ from turngym.agents.replies import ReplyFormat
 pytestmark = pytest.mark.filterwarnings("ignore:the chat template lists no tools", "ignore:.*invalid")
 
 SCHEMAS = {"s": {"type": "string"}, "n": {"type": "integer"}, "o": {"anyOf": [{"type": "string"}, {"type": "null"}]}}
-TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"properties": SCHEMAS | {"any": True}}}}]
+TOOLS = [
+    {"type": "function", "function": {"name": "f", "parameters": {"properties": SCHEMAS | {"any": {"anyOf": [True]}}}}}
+]
 GOOD = {
     "qwen2_5": '<tool_call>\n{"name": "f", "arguments": {"s": "a", "n": 1}}\n</tool_call>',
     "llama3_2": '{"name": "f", "parameters": {"s": "a", "n": 1}}',
@@ -22,6 +25,9 @@ GOOD = {
     "lfm2_2_5": "<|tool_call_start|>[f(s='a', n=1)]<|tool_call_end|>",
     "gemma4_v7": '<|tool_call>call:f{s:<|"|>a<|"|>,n:1}<tool_call|>',
 }
+
+
+strict = functools.partial(json.dumps, allow_nan=False, ensure_ascii=False)
 
 
 def parser(name):
@@ -47,6 +53,8 @@ def test_a_call_that_is_cut_short_is_never_read_as_another_call(name):
         ("qwen2_5", '<tool_call>{"name":"f","n":1}</tool_call>', ["error"]),
         ("qwen2_5", '<tool_call>{"name":"f","arguments":[]}</tool_call>', ["error"]),
         ("qwen2_5", '<tool_call>{"name":"f","arguments":{"n":NaN}}</tool_call>', ["error"]),
+        ("qwen2_5", '<tool_call>{"name":"f","arguments":{"n":1e999}}</tool_call>', ["error"]),
+        ("qwen2_5", '<tool_call>{"name":"f","arguments":{"s":"\\ud800"}}</tool_call>', ["error"]),
         ("qwen2_5", '{"name":"f","arguments":{}}', []),
         ("llama3_2", '{"name": "Ada", "age": 36}', []),
         ("llama3_2", '<|python_tag|>{"type": "function", "name": "f", "parameters": {}}', [{}]),
@@ -72,7 +80,8 @@ def test_what_is_read(name, text, expected):
 @pytest.mark.parametrize("name", GOOD)
 def test_mangled_calls_never_raise_and_give_plain_json(name):
     parse, chance, good = parser(name), random.Random(name), GOOD[name]
-    bits = [*"{}[]()<>\"',:=\\\n\0*-é", "\ud800", "9" * 5000, "[" * 3000, "null", "{1}", "b''", "1j", *GOOD.values()]
+    bits = [*"{}[]()<>\"',:=\\\n\0*-é", "\ud800", "9" * 5000, "[" * 3000, "null", "{1}", "b''", "1j", "e999"]
+    bits += ["\\udc00", *GOOD.values()]
     broken = 0
     for _ in range(1500):
         text = good
@@ -83,7 +92,7 @@ def test_mangled_calls_never_raise_and_give_plain_json(name):
         broken += any(call.error for call in calls)
         assert len({call.id for call in calls}) == len(calls)
         for call in calls:
-            assert isinstance(call.name, str) and json.loads(json.dumps(call.arguments)) == call.arguments
+            assert isinstance(call.name, str) and json.loads(strict(call.arguments).encode()) == call.arguments
             assert isinstance(call.arguments, dict)
     assert broken > 300
 

@@ -335,6 +335,13 @@ def test_tasks_and_info_arrive_unchanged_whatever_the_environment_does_later():
         (("a", 0, False, False, {"choices": [1, 2]}), "list of one or more strings"),
         (("a", 0, False, False, {"choices": []}), "list of one or more strings"),
         (("a", 0, False, False, {"max_tokens": 0}), "at least 1"),
+        (("a", 0, False, False, {"choices": ["a", "b" * 10**7]}), "at most 65,536 characters"),
+        (("a", 0, False, False, {"choices_after": "b" * 10**7}), "at most 65,536 characters"),
+        (("a", 0, False, False, {"stop_sequences": [1]}), "a list of strings"),
+        (("a", 0, False, False, {"tools": [print]}), "function schemas"),
+        (("a", 0, True, False, {"success": np.ones(2)}), "must be a boolean"),
+        (("a", 0, True, False, {"success": "false"}), "must be a boolean"),
+        (([{"role": "assistant", "tool_calls": "f"}], 0, False, False, {}), "not text"),
     ],
 )
 def test_a_broken_contract_is_a_usage_error_that_names_the_cause(result, message):

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from turngym.envs import UsageError, load_tasks
+from turngym.envs import EnvPool, TaskEnv, ToolEnv, UsageError, load_tasks
 
 ROWS = [{"prompt": "Café, or tea; which?", "answer": "007"}, {"prompt": 'Say "hi"\ntwice', "answer": ""}]
 CSV = 'prompt,answer\n"Café, or tea; which?",007\n"Say ""hi""\ntwice",\n'
@@ -113,3 +113,31 @@ def test_whatever_a_csv_writer_writes_is_read_back(tmp_path_factory, cells, widt
     csv.writer(text, delimiter=delimiter).writerows([names, *rows])
     expected = [dict(zip(names, row, strict=True)) for row in rows]
     assert loaded(tmp_path_factory.getbasetemp(), "written.csv", text.getvalue()) == expected
+
+
+@pytest.mark.parametrize(
+    ("row", "arguments", "cause"),
+    [
+        ({"question": "Two?", "answer": 2}, {}, "has no 'prompt'"),
+        ({"prompt": 2, "answer": 2}, {}, "must be text"),
+        ({"prompt": "Two?"}, {}, "has no 'answer'"),
+        ({"prompt": "Two?", "answer": "two"}, {"reward": "number"}, "not a number"),
+        ({"answer": 2}, {"prompt": "Solve: {prompt}"}, "does not fit"),
+    ],
+)
+@pytest.mark.parametrize(("env", "fixed"), [(TaskEnv, {}), (ToolEnv, {"tools": []})])
+def test_a_row_that_could_not_be_played_is_refused_before_any_is(env, fixed, row, arguments, cause):
+    rows = [{"prompt": "One?", "answer": 1}] * 500 + [row]
+    pool = EnvPool(env, fixed | arguments)
+    pool.check_tasks(rows[:-1])
+    with pytest.raises(UsageError, match=f"row 501 .*{cause}"):
+        pool.check_tasks(rows)
+    with pytest.raises(UsageError, match=f"row 501 .*{cause}"):
+        EnvPool([{"env": env, "env_args": fixed | arguments, "tasks": rows}])
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
+def test_a_file_that_is_nested_too_deeply_is_refused(tmp_path, name):
+    (tmp_path / name).write_text('{"a":' * 100_000)
+    with pytest.raises(UsageError, match="nested too deeply"):
+        load_tasks(tmp_path / name)

@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import make_dataclass
 
 import numpy as np
 import pytest
@@ -47,6 +48,18 @@ def test_info_that_is_not_json_is_written_as_its_nearest(tmp_path):
     (back,) = read(tmp_path, to_line(recite(ScriptedAgent(["a"]), "T", ("End", info))))
     expected = {"array": [[1, 0], [0, 1]], "number": 3, "set": [1], "cells": {"(0, 1)": {"2": "x"}}, "no": None}
     assert back.turns[0].info == expected
+
+
+def test_info_that_has_no_spelling_costs_only_its_own_value(tmp_path):
+    ring, deep = make_dataclass("Ring", ["left", "right"])(None, None), ()
+    ring.left = ring.right = ring
+    for _ in range(5000):
+        deep = (deep,)
+    info = {"state": ring, "deep": deep, "huge": 10**5000, "wide": np.longdouble(1), "kept": [np.int8(1)]}
+    recite(ScriptedAgent(["a"]), "T", ("On", info), "End", output_dir=tmp_path)
+    (back,) = read_episodes(tmp_path)
+    assert back.end == "terminated" and back.turns[0].info["kept"] == [1]
+    assert [back.turns[0].info[key] for key in ("state", "deep", "huge")] == ["<Ring>", "<tuple>", "<int>"]
 
 
 def test_a_long_list_of_choices_is_written_once_while_it_stays_the_same(tmp_path):

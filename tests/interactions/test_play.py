@@ -8,7 +8,7 @@ from speaking import chat_of, recite, speaker, turns_of
 
 from turngym.agents import ScriptedAgent
 from turngym.envs import Action, ToolCall, UsageError
-from turngym.interactions import InteractionConfig, InteractionManager, Summary
+from turngym.interactions import InteractionConfig, InteractionManager, Summary, read_episodes
 
 
 def shown(*steps, **config):
@@ -170,3 +170,18 @@ def test_the_summary_counts_success_and_what_was_cut():
     metrics = Summary(episodes).metrics()
     assert (metrics["success/mean"], metrics["reward/mean"], metrics["cut/replies"]) == (1 / 3, 3, 0.5)
     assert (metrics["episodes"], metrics["end/terminated"], metrics["end/error"]) == (4, 3, 1)
+
+
+@pytest.mark.parametrize(
+    "info",
+    [
+        {"system": "\ud800", "state": "\ud800", "stop_sequences": ["\ud800"]},
+        {"choices": ["\ud800", "\ud801"], "choices_after": "\ud800"},
+        {"choices": ["a", "a", ""]},
+        {"choices": [""]},
+    ],
+)
+def test_lone_surrogates_and_empty_or_repeated_choices_are_played_and_written(info, tmp_path):
+    episode = recite(speaker(["x"]), ("\ud800", info), ("", info), "\udfff", output_dir=tmp_path)
+    assert episode.end == "terminated" and list(read_episodes(tmp_path)) == [episode]
+    assert {turn.action for turn in episode.turns} <= set(info.get("choices", "x"))
