@@ -31,10 +31,10 @@ app.command(sweep_command.sweep, sort_key=8)
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
-        result = app(arguments, exit_on_error=False, print_error=False)
+        app(arguments, exit_on_error=False, print_error=False)
     except (CycloptsError, UsageError, EnvError, OSError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, CycloptsError | UsageError) else 1
     except KeyboardInterrupt:
         return 130
-    return result if isinstance(result, int) else 0
+    return 0

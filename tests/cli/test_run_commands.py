@@ -1,3 +1,4 @@
+import io
 import re
 import shutil
 import subprocess
@@ -217,6 +218,20 @@ def test_view_takes_a_folder_of_runs_and_passes_over_what_holds_none(run):
         assert code == 0 and all(f'"{name}"' in Path("page.html").read_text() for name in ("first", "second"))
     assert "runs/empty holds no run" in out
     assert run("view runs/empty --export page.html")[0] == run("view runs/first runs/frist --export page.html")[0] == 2
+
+
+def test_check_and_play_take_the_game_from_the_same_settings_as_training(run, monkeypatch):
+    Path("project/sums.toml").write_text('model = "m"\ntasks = "sums.csv"\nreward = {name = "number", key = "Result"}')
+    assert "passed" in run("check project/run.toml")[1]
+    assert "has no 'prompt'" in run("check --tasks project/sums.csv --reward number")[2]
+    assert "nothing to play" in run("check")[2]
+    tool_env = (
+        "--env turngym.envs:ToolEnv --env-args.tools [] --env-args.reward.name number --env-args.reward.key Result"
+    )
+    for game in "project/sums.toml", f"--tasks project/sums.csv {tool_env}":
+        monkeypatch.setattr("sys.stdin", io.StringIO("4\n"))
+        out = run(f"play {game} --env-args.prompt Question --seed 3")[1]
+        assert "3 + 1" in out and "total reward 1" in out
 
 
 def test_an_environments_text_cannot_steer_the_terminal(run):
