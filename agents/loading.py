@@ -1,7 +1,9 @@
 """From a name, a folder or a live object to an agent."""
 
 import os
-from contextlib import suppress
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,8 +17,10 @@ from transformers import (
     GenerationConfig,
     PreTrainedModel,
 )
+from transformers.utils import logging
 
 from ..envs import UsageError
+from .adapters import check_adapters
 from .api import ApiAgent, is_api
 from .chat import Chat
 from .engine import Engine
@@ -72,6 +76,7 @@ def load_agent(
         computed = pick_dtype(dtype, where)
         model = _load_model(name, torch.float32 if trainable else computed).to(where)
         tokenizer = _load_tokenizer(name) if tokenizer is None else tokenizer
+    check_adapters(model)
     stock = unwrap(model)
     if not isinstance(stock, PreTrainedModel) and not hasattr(model, "generate"):
         raise UsageError(f"a {type(model).__name__} is neither a transformers model nor has a `generate` method")
@@ -110,7 +115,8 @@ def _locate(name: str | os.PathLike[str]) -> str:
     path = Path(name).expanduser()
     if not path.is_dir() and (isinstance(name, os.PathLike) or name.startswith((".", "/", "~")) or name.count("/") > 1):
         raise UsageError(f"there is no model folder {name}")
-    return str(path if path.is_dir() else name)
+    # In full, since an adapter or a memory that is saved names its base model by it.
+    return os.path.abspath(path) if path.is_dir() else str(name)
 
 
 def _adapter_base(name: str) -> str | None:
@@ -119,7 +125,9 @@ def _adapter_base(name: str) -> str | None:
         return None
     from peft import PeftConfig
 
-    if not (base := _open(PeftConfig, name).base_model_name_or_path):
+    with _opening(name):
+        base = PeftConfig.from_pretrained(name).base_model_name_or_path
+    if not base:
         raise UsageError(f"the adapter in {name} does not name its base model")
     return _locate(base)
 
@@ -137,14 +145,45 @@ def _load_model(name: str, dtype: torch.dtype) -> Any:
     if base := _adapter_base(name):
         from peft import PeftModel
 
-        return PeftModel.from_pretrained(_load_model(base, dtype), name, is_trainable=True)
+        model = _load_model(base, dtype)
+        with _opening(name), warnings.catch_warnings():
+            warnings.filterwarnings("error", "Found missing adapter keys")
+            return PeftModel.from_pretrained(model, name, is_trainable=True)
     kind = AutoModelForSeq2SeqLM if _open(AutoConfig, name).is_encoder_decoder else AutoModelForCausalLM
-    return _open(kind, name, dtype=dtype)
+    return open_whole(kind, name, dtype=dtype)
 
 
-def _open(kind: Any, name: str, **options: Any) -> Any:
+def open_whole(kind: Any, name: str | Path, **options: Any) -> Any:
+    """A model that has all its weights. transformers would make up random ones for any that its files lack."""
+    with without_progress_bars():
+        model, report = _open(kind, name, output_loading_info=True, **options)
+    if missing := sorted(report["missing_keys"]):
+        raise UsageError(f"{name} lacks {len(missing)} of a {type(model).__name__}'s weights, such as {missing[0]}")
+    return model
+
+
+def _open(kind: Any, name: str | Path, **options: Any) -> Any:
+    with _opening(name):
+        return kind.from_pretrained(name, trust_remote_code=False, **options)
+
+
+@contextmanager
+def _opening(name: str | Path) -> Iterator[None]:
     try:
-        return kind.from_pretrained(name, **options)
+        yield
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise UsageError(f"cannot load the model {name!r}, as a folder or from the hub: {cause}") from error
+        cause = str(error).strip().partition("\n")[0][:400]
+        where = "" if Path(name).is_dir() else ", as a folder or from the hub"
+        raise UsageError(f"cannot load the model {str(name)!r}{where}: {cause}") from error
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """transformers draws a bar each time that it saves or loads, across the run's own lines."""
+    shown = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if shown:
+            logging.enable_progress_bar()

@@ -1,9 +1,10 @@
 """The base class of every section of settings."""
 
-import difflib
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from ..envs.loading import suggestion
 
 
 class Settings(BaseModel):
@@ -16,8 +17,7 @@ class Settings(BaseModel):
     def _suggest_nearest_key(cls, values: Any) -> Any:
         if isinstance(values, dict) and cls.model_config.get("extra") == "forbid":
             for key in sorted(values.keys() - cls.model_fields.keys()):
-                nearest = difflib.get_close_matches(key, cls.model_fields, n=1)
-                raise ValueError(f"unknown key {key!r}" + (f"; did you mean {nearest[0]!r}?" if nearest else ""))
+                raise ValueError(f"unknown key {key!r}{suggestion(key, cls.model_fields)}")
         return values
 
 

@@ -14,18 +14,17 @@ from torch import nn
 from ..agents import ModelAgent, TokenSequence
 from ..agents.chat import Chat
 from ..agents.hardware import pick_device, pick_dtype
-from ..agents.loading import load_outline
+from ..agents.loading import load_outline, without_progress_bars
 from ..agents.token_agent import TokenAgent
 from ..agents.vllm import Probe, VllmSampler
 from ..agents.vllm_server import OwnServer, Server
 from ..envs import UsageError
 from .config import RolloutConfig
-from .learner import without_progress_bars
 from .masters import Masters, rebuilt
 from .play import agent_for
 from .run_folder import make_folder
+from .saved_runs import is_adapter
 from .scoring import Scorer
-from .weights import is_adapter
 
 Install = Callable[[], None]
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
-from ..envs import UsageError
+from .checks import check_algorithm
 from .registry import ALGORITHMS
 
 if TYPE_CHECKING:
@@ -53,50 +53,18 @@ class Algorithm:
 
     def default_config(self) -> dict[str, Any]:
         """The [algorithm] section that this record stands for. The user's values win."""
-        return {"advantage": self.advantage, "loss": self.loss, "sample_strategy": self.sample_strategy} | dict(
-            self.defaults
-        )
+        parts = {"advantage": self.advantage, "loss": self.loss, "sample_strategy": self.sample_strategy}
+        return {**parts, **self.defaults}
 
     def check_config(self, config: "TrainConfig") -> None:
         """Raise `UsageError` for settings under which this algorithm would learn nothing, or something else."""
-        settings, interaction = config.algorithm, config.interaction
-        if settings.sft_warmup_steps and settings.sft_warmup_dataset is None:
-            raise UsageError("algorithm.sft_warmup_steps needs algorithm.sft_warmup_dataset")
-        if settings.sft_warmup_steps and settings.sample_strategy == "default":
-            raise UsageError('the sample strategy "default" has no warm-up; set algorithm.sample_strategy to "warmup"')
-        if settings.advantage in ("gae", "ppo") and not self.use_critic:
-            raise UsageError(f"the advantage 'gae' needs a value head, which {self.name} lacks; use ppo")
-        if settings.kl_penalty_fn != "none" and settings.advantage == "none":
-            raise UsageError(f"{self.name} has no advantages for algorithm.kl_penalty_fn to act on; use kl_loss_fn")
-        if self.schema == "dpo" and config.group_size != 2:
-            raise UsageError("a group of dpo is one pair, so group_size is 2; `groups` is the number of pairs a step")
-        if self.schema != "experience":
-            return
-        if config.data is not None and settings.sample_strategy in BUILT_IN_PLAYERS:
-            raise UsageError(f"{self.name} plays its own episodes and would ignore `data`; sft, ilql and mix read it")
-        if config.data is None and settings.sample_strategy == "mix":
-            raise UsageError("mix needs `data`, a file of expert episodes or chats")
-        if interaction.top_p < 1 or interaction.top_k:
-            raise UsageError(
-                "training scores the whole distribution, so it cannot sample with interaction.top_p or "
-                "interaction.top_k; set them under [eval]"
-            )
-        if interaction.temperature == 0:
-            raise UsageError("training cannot explore at interaction.temperature 0; set it under [eval]")
-        if config.group_size == 1 and settings.advantage in ("grpo", "rloo", "opmd", "gigpo"):
-            raise UsageError(
-                f"{self.name} compares the episodes of a group, so group_size must be at least 2; "
-                "ppo, reinforce++, remax and rebn learn from one"
-            )
+        check_algorithm(config)
 
 
 def register_algorithm(algorithm: Algorithm) -> Algorithm:
     ALGORITHMS.add(algorithm.name, algorithm)
     return algorithm
 
-
-BUILT_IN_PLAYERS = ("default", "warmup", "dapo", "remax", "rft")
-"""The sample strategies that never read `data` for an algorithm that plays."""
 
 _PPO = {
     "epochs": 4,

@@ -45,7 +45,7 @@ class Batch:
     old_logprobs: Tensor
     """[B,T] under the policy as it was before this step's first update."""
     scored: Tensor
-    """[B] bool: the rows whose `old_logprobs` are known yet."""
+    """[B] bool: the rows whose `old_logprobs` are known."""
     ref_logprobs: Tensor
     """[B,T] under the reference model, where there is one."""
     old_values: Tensor
@@ -105,6 +105,11 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.episodes)
+
+    @property
+    def played(self) -> list[Episode]:
+        """The episodes that were sampled, not read as data."""
+        return list(compress(self.episodes, (~self.expert_mask).tolist()))
 
     @property
     def episode_rewards(self) -> Tensor:

@@ -15,7 +15,8 @@ from typing import Any
 from ..envs import UsageError, load_tasks, name_of, plain_json
 from ..envs.tasks import read_text
 from ..interactions.config import Settings
-from .config import RolloutConfig, TrainConfig
+from .config import AlgorithmConfig, RolloutConfig, TrainConfig
+from .registry import ALGORITHMS
 from .saved_runs import is_run, with_trained_model
 
 _PATH_KEYS = {"model", "tokenizer", "env", "tasks", "reward", "group_reward", "data", "sft_warmup_dataset", "plugins"}
@@ -41,6 +42,9 @@ def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise UsageError(f"{path} is not valid TOML: {error}") from None
     if path.name == "config.toml" and is_run(path.parent):
         values["output_dir"] = str(path.parent)  # The folder may have been moved or copied.
+        if values.get("algorithm", {}).get("name") in ALGORITHMS.parts:
+            # Spelled out, one algorithm's defaults would win over those of another that a flag names.
+            values["algorithm"] = AlgorithmConfig.changes(values["algorithm"])
     return _with_paths(values, lambda name: path.parent / name)
 
 

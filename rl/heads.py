@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ..agents.adapters import read_tensors, seeded
 from .config import AlgorithmConfig
 
 FILE = "heads.safetensors"
@@ -37,7 +38,7 @@ class Heads(nn.Module):
 
     def load(self, folder: Path) -> None:
         if self.state_dict():
-            self.load_state_dict(load_file(folder / FILE))
+            self.load_state_dict(read_tensors(folder / FILE))
 
 
 class ValueHead(Heads):
@@ -98,17 +99,20 @@ def guided(logits: Tensor, target_qs: Tensor, values: Tensor, beta: float) -> Te
     return logits.float().log_softmax(-1) + beta * (target_qs.amin(0) - values)
 
 
-def heads_for(model: Any, config: AlgorithmConfig) -> Heads:
-    """New heads of the kind that the algorithm names, on the default device."""
+def heads_for(model: Any, config: AlgorithmConfig, seed: int) -> Heads:
+    """New heads of the kind that the algorithm names, on the model's device."""
     if config.record.heads is None:
         return Heads()
     vocabulary, width = model.get_output_embeddings().weight.shape
-    return ValueHead(width) if config.record.use_critic else ILQLHeads(width, vocabulary, 1 + config.two_qs)
+    with seeded(seed), torch.device("meta" if model.device.type == "meta" else "cpu"):
+        heads = ValueHead(width) if config.record.use_critic else ILQLHeads(width, vocabulary, 1 + config.two_qs)
+    return heads.to(model.device)
 
 
 def saved_heads(folder: Path) -> Heads:
     """The heads that steer a saved model's sampling: those of ILQL, or none."""
-    state = load_file(folder / FILE) if (folder / FILE).is_file() else {}
+    file = folder.expanduser() / FILE
+    state = read_tensors(file) if file.is_file() else {}
     if "qs.0.2.weight" not in state:
         return Heads()
     with torch.device("meta"):

@@ -4,7 +4,6 @@ A step's batch is cut into minibatches, each one optimizer step, and each of tho
 memory. Token weights are fixed before the second cut, so neither it nor the rows skipped change the update.
 """
 
-import contextlib
 import math
 import random
 from collections import Counter
@@ -13,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.utils import logging
 
+from ..agents.loading import without_progress_bars
 from .batch import Batch, Prediction, spread
 from .config import AlgorithmConfig, TrainConfig
 from .losses import needed, objective
@@ -44,13 +43,14 @@ class Learner:
         return weights, Scorer(self.agent, config.token_budget)
 
     @torch.no_grad()
-    def review(self, batch: Batch, config: AlgorithmConfig) -> None:
+    def review(self, batch: Batch, config: AlgorithmConfig) -> Batch:
         """Fill in what must be known before advantages: the reference's log-probs, and the policy's if they matter."""
         rows = batch.lengths.nonzero()[:, 0].tolist()
         if config.use_reference:
             self._consult_reference(batch, rows)
         if config.record.use_critic or config.kl_penalty_fn != "none":
             self._remember(batch, rows, config)
+        return batch
 
     def update(
         self,
@@ -67,17 +67,20 @@ class Learner:
         sums: Counter[str] = Counter()
         norms: list[float] = []
         self.optimizer.clear()
-        for _ in range(config.epochs):
-            minibatches = _minibatches(units, config.minibatch_size, order)
-            if config.advantage != "none":
-                # The first minibatch finds its old log-probs as it trains; later ones meet weights that have moved.
-                unknown = (needed(batch, config) & ~batch.scored).tolist()
-                self._remember(batch, [row for later in minibatches[1:] for row in later if unknown[row]], config)
-            for rows in minibatches:
-                self._accumulate(batch, rows, size, config, sums)
-                hold()
-                norms.append(self.optimizer.step(lr))
-                self.heads.after_update(updates + len(norms), config)
+        minibatches = [rows for _ in range(config.epochs) for rows in _minibatches(units, config.minibatch_size, order)]
+        if config.advantage != "none":
+            # The first minibatch finds its old log-probs as it trains; the other rows meet weights that have moved.
+            unknown = needed(batch, config) & ~batch.scored
+            unknown[minibatches[0]] = False
+            self._remember(batch, unknown.nonzero()[:, 0].tolist(), config)
+        known = batch.scored
+        for rows in minibatches:
+            self._accumulate(batch, rows, size, config, sums)
+            known = known if norms else batch.scored.clone()
+            hold()
+            norms.append(self.optimizer.step(lr))
+            self.heads.after_update(updates + len(norms), config)
+        batch.scored = known  # What was first scored after an update is no old log-prob.
         finite = [norm for norm in norms if math.isfinite(norm)]
         tokens, loss = max(1.0, float(sums.pop("tokens", 0))), float(sums.pop("loss", 0))
         return {name: float(total) / tokens for name, total in sums.items()} | {
@@ -157,20 +160,7 @@ class Learner:
         self.optimizer.load(folder / OPTIMIZER)
 
     def _load_weights(self, folder: Path) -> None:
-        with without_progress_bars():
-            load_weights(self.agent.model, folder)
-
-
-@contextlib.contextmanager
-def without_progress_bars() -> Iterator[None]:
-    """transformers draws a bar each time that it saves or loads, across the run's own lines."""
-    shown = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        if shown:
-            logging.enable_progress_bar()
+        load_weights(self.agent.model, folder)
 
 
 def _minibatches(units: list[list[int]], size: int, order: random.Random) -> list[list[int]]:

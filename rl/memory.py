@@ -38,32 +38,30 @@ Keys = dict[int, tuple[Tensor, Tensor]]
 class WeaverScorer(Scorer):
     """Scores the text, with gradients for the weaver. `model=` takes another `Memory`."""
 
+    agent: MemoryAgent  # pyright: ignore[reportIncompatibleVariableOverride]
+
     def __init__(self, agent: MemoryAgent, token_budget: int | None = None) -> None:
         super().__init__(agent, token_budget)
-        self.points, self._memory, self._own, self._host = (
-            agent.points,
-            agent.memory,
-            agent.memory,
-            agent.hosts["weaver"],
-        )
+        self._memory = agent.memory
+        """The one that is being scored."""
         if token_budget is None:  # the weaver keeps the activations of each token too, and of as many queries
             self._most_kept //= 3
             self.token_budget = min(self.token_budget, self._most_kept)
 
     def split(self, units: Sequence[Sequence[TokenSequence]]) -> list[list[int]]:
         with torch.no_grad():
-            loom = Loom(self._own.weaver, self.agent.network())
+            loom = Loom(self.agent.memory.weaver, self.agent.network())
         woven = [[self._woven(loom, each) for each in unit if 1 in each.mask] for unit in units]
         return super().split([[sequence for _, sequence in unit] for unit in woven])
 
     def __call__(self, *arguments: Any, model: Any = None, **options: Any) -> Scores:
-        self._memory = model or self._own
+        self._memory = model or self.agent.memory
         return super().__call__(*arguments, **options)
 
     def _woven(self, loom: Loom, sequence: TokenSequence) -> tuple[Woven, TokenSequence]:
         """A sequence up to its last sampled token, with latents among its tokens and its mask."""
         if not sequence.decisions:
-            sequence = self.points.planned(sequence, self.agent.max_context)
+            sequence = self.agent.points.planned(sequence, self.agent.max_context)
         end = len(sequence.mask) - sequence.mask[::-1].index(1)
         woven = loom.weave(Woven(), sequence.tokens[:end], [each for each in sequence.decisions if each.at < end])
         mask = iter(sequence.mask)
@@ -86,7 +84,8 @@ class WeaverScorer(Scorer):
                     woven.ids[before.at if before else 0 : insertion.at] + insertion.queries,
                 )
         trees = [Tree.pack([ids for _, ids in wave.values()]) for wave in waves.values()]
-        network = Network(loom.weaver.lm, self._host.dtype, self._host.traits, ATTENTION)
+        host = self.agent.hosts["weaver"]
+        network = Network(loom.weaver.lm, host.dtype, host.traits, ATTENTION)
         self._save_memory_if_over(network, sum(len(tree.tokens) for tree in trees))
         network = embedded(network, lambda ids: loom.weaver_inputs(ids.tolist()))
 
@@ -152,35 +151,30 @@ class MemoryLearner(Learner):
     def _prepare(self, config: TrainConfig) -> tuple[Weights, Scorer]:
         agent, self._settings, self._seed = self.agent, self.agent.memory_config, config.seed
         reference = frozen_copy(agent.memory, torch.float32) if config.algorithm.use_reference else None
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(config.seed)
-            heads = heads_for(agent.model, config.algorithm).to(agent.device)
+        heads = heads_for(agent.model, config.algorithm, config.seed)
         scorer = WeaverScorer if self._settings.train == "weaver" else TriggerScorer
         return Weights(agent.memory, heads, reference), scorer(agent, config.token_budget)
 
-    def review(self, batch: Batch, config: AlgorithmConfig) -> None:
+    def review(self, batch: Batch, config: AlgorithmConfig) -> Batch:
         if self._settings.train == "trigger":
-            decisions = Batch.of([decisions_as_actions(episode) for episode in batch.episodes])
-            vars(batch).update(vars(decisions), baselines=batch.baselines)
-        super().review(batch, config)
+            batch = replace(Batch.of([*map(decisions_as_actions, batch.episodes)]), baselines=batch.baselines)
+        return super().review(batch, config)
 
     def update(self, batch: Batch, config: AlgorithmConfig, *arguments: Any, **options: Any) -> dict[str, float]:
-        most, counts = self._settings.max_prompt_aug_num, batch.mask.sum(1).tolist()
+        if self._settings.max_prompt_aug_num:
+            self._keep_some_turns(batch, self._settings.max_prompt_aug_num)
+        stats = super().update(batch, config, *arguments, **options)
+        sequences = (sequence for episode in batch.episodes for sequence in episode.sequences)
+        if taken := [decision.inserted for sequence in sequences for decision in sequence.decisions]:
+            stats |= {"memory/insertions": sum(taken) / len(batch), "memory/inserted": sum(taken) / len(taken)}
+        return stats
+
+    def _keep_some_turns(self, batch: Batch, most: int) -> None:
         for row, episode in enumerate(batch.episodes):
-            if counts[row] and len(turns := batch.turns[row, batch.mask[row]].unique().tolist()) > most:
+            if len(turns := batch.turns[row, batch.mask[row]].unique().tolist()) > most:
                 # Seeded by the episode, not by its row, which depends on the number of ranks.
                 name = f"{self._seed} {self.agent.version} {episode.id} {hash(tuple(episode.sequences[0].tokens))}"
                 batch.mask[row] &= torch.isin(batch.turns[row], torch.tensor(random.Random(name).sample(turns, most)))
-        decisions = [
-            each for episode in batch.episodes for sequence in episode.sequences for each in sequence.decisions
-        ]
-        inserted = sum(decision.inserted for decision in decisions)
-        stats = (
-            {"memory/insertions": inserted / len(batch), "memory/inserted": inserted / len(decisions)}
-            if decisions
-            else {}
-        )
-        return super().update(batch, config, *arguments, **options) | stats
 
     def _load_weights(self, folder: Path) -> None:
         self.weights.model.load(folder)

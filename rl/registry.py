@@ -1,11 +1,11 @@
 """Parts that settings name: algorithms, advantages, losses, sample strategies and trainers."""
 
-import difflib
 import importlib
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar, overload
 
 from ..envs import UsageError
+from ..envs.loading import suggestion
 
 Part = TypeVar("Part")
 Given = TypeVar("Given", bound=Callable[..., Any])
@@ -43,9 +43,8 @@ class Registry(Generic[Part]):
 
     def __getitem__(self, name: str) -> Part:
         if (part := self.parts.get(name.lower())) is None:
-            nearest = difflib.get_close_matches(name.lower(), self._parts, n=1)
-            hint = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(self._parts)}"
-            raise UsageError(f"unknown {self.kind} {name!r}; {hint}")
+            hint = suggestion(name.lower(), self._parts) or f"; choose from {', '.join(self._parts)}"
+            raise UsageError(f"unknown {self.kind} {name!r}{hint}")
         return part
 
 

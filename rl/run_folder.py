@@ -21,11 +21,14 @@ import tomli_w
 from ..envs import UsageError
 from .config import TrainConfig
 from .config_files import flattened, recorded
+from .saved_runs import checkpoints_in, numbered
+from .saved_runs import step_of as step_of
 
 FORMAT = 1
 STATE = "state.json"
 OPTIMIZER = "optimizer.safetensors"
-_CONTENTS = ("config.toml", "metrics.jsonl", "evaluations.jsonl", "episodes", "eval", "checkpoints", "model")
+METRICS, EVALUATIONS = "metrics.jsonl", "evaluations.jsonl"
+_CONTENTS = ("config.toml", METRICS, EVALUATIONS, "episodes", "advantages", "eval", "checkpoints", "model")
 
 FREE_KEYS = {
     *("steps", "eval_interval", "save_interval", "keep_checkpoints", "output_dir", "device", "token_budget"),
@@ -46,6 +49,7 @@ class RunFolder:
         self.settings = recorded(config)
         flat = flattened(self.settings) | hooks
         self.identity = {key: value for key, value in flat.items() if key not in FREE_KEYS}
+        self._rows: int | None = self._record().get("rows")
         self._refuse_other_contents()
 
     @property
@@ -60,19 +64,53 @@ class RunFolder:
 
     def checkpoints(self) -> list[Path]:
         """The complete ones, oldest first."""
-        return sorted(self._path.glob("checkpoints/step-*[0-9]"), key=step_of) if self._path else []
+        return checkpoints_in(self._path) if self._path else []
+
+    def scores(self) -> dict[int, float]:
+        """The mean reward of each step that was evaluated; that of the best variant, if there are several."""
+        lines = self.lines(EVALUATIONS)
+        rewards = [(line["step"], line[key]) for line in lines for key in line if key.split("@")[0] == "reward/mean"]
+        return dict(sorted(rewards))
 
     def best_checkpoint(self) -> Path | None:
-        """The one with the highest score, and of equals the newest."""
-        scores = {path: read_state(path)["score"] for path in self.checkpoints()}
-        return max(
-            (path for path in reversed(scores) if scores[path] is not None), key=scores.__getitem__, default=None
-        )
+        """The one that was evaluated best, and of equals the newest."""
+        scores = self.scores()
+        rated = [path for path in reversed(self.checkpoints()) if step_of(path) in scores]
+        return max(rated, key=lambda path: scores[step_of(path)], default=None)
+
+    def is_saved(self, step: int) -> bool:
+        return step in (0, *map(step_of, self.checkpoints()))
+
+    def is_best(self, step: int) -> bool:
+        """Whether `step` was evaluated better than every checkpoint."""
+        scores, best = self.scores(), self.best_checkpoint()
+        return step in scores and (best is None or scores[step] > scores[step_of(best)])
+
+    def require_rows(self, rows: int) -> None:
+        """Which rows a step plays, and which are held out, follows from their number. So that must not change."""
+        if self.checkpoints() and self._rows not in (None, rows):
+            raise UsageError(
+                f"{self.path} holds a run on {self._rows:,} tasks, and there are now {rows:,}, so held-out rows would "
+                "mix with those that it trained on; mend a row in its place, or set another output_dir"
+            )
+        self._rows = rows
+
+    def require_room(self, size: int = 0) -> None:
+        """Refuse a place that cannot take a checkpoint of `size` bytes, before any work is done that would be lost."""
+        path = (self._path or Path("runs")).absolute()
+        place = next(each for each in (path, *path.parents) if os.path.exists(each))
+        if not (place.is_dir() and os.access(place, os.W_OK | os.X_OK)):
+            raise UsageError(f"cannot write to {path}: {place} is read-only, or no folder; set another output_dir")
+        if (free := shutil.disk_usage(place).free) < size:
+            raise UsageError(f"a checkpoint takes {size / 2**20:,.0f} MiB, and {path} has {free / 2**20:,.0f} MiB free")
 
     def lines(self, name: str) -> list[dict[str, Any]]:
-        """The whole lines of metrics.jsonl or evaluations.jsonl."""
-        file = self.path / name
-        return [json.loads(line) for line in file.read_text().split("\n")[:-1]] if file.exists() else []
+        """The lines of metrics.jsonl or evaluations.jsonl, but for any that a kill or a power cut left broken."""
+        file, lines = self.path / name, []
+        for line in file.read_bytes().splitlines() if file.exists() else ():
+            with contextlib.suppress(ValueError):
+                lines.append(json.loads(line))
+        return lines
 
     def append(self, name: str, line: dict[str, Any]) -> None:
         # JSON has no NaN or infinity, and strict readers refuse a file that holds them.
@@ -91,7 +129,9 @@ class RunFolder:
         with lock:
             self._refuse_other_contents()
             # A finished run whose checkpoints were deleted must not start again over its own results.
-            reached = max([self._record().get("finished", 0), *map(step_of, self.checkpoints())])
+            saved = [*map(step_of, self.checkpoints())]
+            has_results = not saved or (self.path / "model").exists()
+            reached = max([self._record().get("finished", 0) * has_results, *saved])
             if reached > step:
                 raise UsageError(
                     f"{self.path} has reached step {reached}, but this trainer is at step {step}; set a new "
@@ -105,13 +145,14 @@ class RunFolder:
         """Record whose folder this is."""
         make_folder(self.path)
         record = self._record() | {"format": FORMAT, "folder": str(self.path.resolve()), "settings": self.identity}
-        record |= changes
+        record |= {"rows": self._rows, **changes}
         _write(self.path / "run.json", json.dumps(record, indent=1))
         _write(self.path / "config.toml", tomli_w.dumps(self.settings | {"output_dir": str(self.path.resolve())}))
 
     def checkpoint_path(self, step: int) -> Path:
         """Where the checkpoint of `step` goes. The logs are first put on disk, since it vouches for them."""
-        for file in itertools.chain(self.path.glob("*.jsonl"), self.path.glob("episodes/*.jsonl")):
+        synced = max(map(step_of, self.checkpoints()), default=0)
+        for file in [*self.path.glob("*.jsonl"), *(each for each in self._logs("episodes") if step_of(each) > synced)]:
             _sync(file)
         return self.path / "checkpoints" / f"step-{step:06d}"
 
@@ -128,14 +169,14 @@ class RunFolder:
         self.claim(finished=step_of(newest))
 
     def _record(self) -> dict[str, Any]:
-        return _read_json(self._path / "run.json") if self._path and (self._path / "run.json").exists() else {}
+        return _read_json(self._path / "run.json") if self._path and (self._path / "run.json").is_file() else {}
 
     def _refuse_other_contents(self) -> None:
         if self._path is None:
             return
         if not (record := self._record()):
             require_unused(self._path)
-        elif self.checkpoints() or self.lines("metrics.jsonl") or (self._path / "model").exists():
+        elif self.checkpoints() or self.lines(METRICS) or (self._path / "model").exists():
             before, now = record["settings"], self.identity
             for key in sorted(key for key in {*before, *now} if before.get(key) != now.get(key)):
                 # A project that has moved as a whole names the same files, as seen from the run.
@@ -147,18 +188,20 @@ class RunFolder:
                 )
 
     def _rewind(self, step: int) -> None:
-        for path in [*self.path.glob("*.partial"), *self.path.glob("checkpoints/*.partial")]:
-            shutil.rmtree(path)
-        evaluations = [line for line in self.lines("evaluations.jsonl") if 0 < step >= line["step"]]
-        metrics = [line for line in self.lines("metrics.jsonl") if line["step"] <= step]
-        for name, lines in ("evaluations.jsonl", evaluations), ("metrics.jsonl", metrics):
+        for pattern in "model*.partial", "vllm-*.partial", "checkpoints/*.partial":
+            for path in list(self.path.glob(pattern)):
+                shutil.rmtree(path)
+        evaluations = [line for line in self.lines(EVALUATIONS) if 0 < step >= line["step"]]
+        metrics = [line for line in self.lines(METRICS) if line["step"] <= step]
+        for name, lines in (EVALUATIONS, evaluations), (METRICS, metrics):
             _write(self.path / name, "".join(json.dumps(line) + "\n" for line in lines))
         evaluated = {line["step"] for line in evaluations}
-        stale = [file for file in self.path.glob("episodes/step-*.jsonl") if step_of(file) > step]
-        stale += [file for file in self.path.glob("eval/**/step-*.jsonl") if step_of(file) not in evaluated]
-        stale += [file for file in self.path.glob("advantages/step-*.jsonl") if step_of(file) > step]
-        for file in stale:
+        stale = [file for file in self._logs("episodes") + self._logs("advantages") if step_of(file) > step]
+        for file in stale + [file for file in self._logs("eval/**") if step_of(file) not in evaluated]:
             file.unlink()
+
+    def _logs(self, folder: str) -> list[Path]:
+        return numbered(self.path, folder, ".jsonl")
 
 
 def new_folder(label: str) -> Path:
@@ -179,6 +222,7 @@ def require_unused(path: Path | None) -> None:
 
 def require_replaceable(path: Path) -> Path:
     """`path`, if a checkpoint may take its place: it is absent, empty, or a checkpoint itself."""
+    path = path.expanduser()
     if path.exists() and (not path.is_dir() or (any(path.iterdir()) and not (path / OPTIMIZER).exists())):
         raise UsageError(f"{path} is not a checkpoint, and saving would replace it; name a new folder")
     return path.resolve()
@@ -189,10 +233,6 @@ def make_folder(path: Path) -> None:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"cannot make the folder {path}: {error.strerror}") from None
-
-
-def step_of(path: Path) -> int:
-    return int(path.stem.split("-")[1])
 
 
 def read_state(checkpoint: Path) -> dict[str, Any]:
@@ -210,6 +250,8 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     try:
         yield partial
         for each in [*partial.rglob("*"), partial]:
+            if each.suffix == ".safetensors":  # That library lets only the owner read, whatever the umask.
+                each.chmod(partial.stat().st_mode & 0o666)
             _sync(each)
     except BaseException:
         shutil.rmtree(partial, ignore_errors=True)

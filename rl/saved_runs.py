@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,15 @@ def is_run(path: Any) -> bool:
     return isinstance(path, str | os.PathLike) and os.path.isfile(Path(path).expanduser() / "run.json")
 
 
+def is_adapter(model: Any) -> bool:
+    """Whether `model` names a folder of LoRA adapters, which then go on training."""
+    return isinstance(model, str | Path) and (Path(model).expanduser() / "adapter_config.json").exists()
+
+
 def trained_weights(run: str | os.PathLike[str]) -> str:
     """A run's latest weights: its `model/`, unless it has saved a checkpoint since it published that."""
     run = Path(run).expanduser()
-    steps = {int(path.name.removeprefix("step-")): path for path in run.glob("checkpoints/step-*[0-9]")}
+    steps = {step_of(path): path for path in checkpoints_in(run)}
     if (run / "model").is_dir():
         steps[_record(run).get("finished", 0)] = run / "model"
     if not steps:
@@ -34,6 +40,20 @@ def with_trained_model(settings: Mapping[str, Any], changes: Mapping[str, Any]) 
     if Path(trained).name != Path(model).name and not is_run(model):
         raise UsageError(f"{run} holds a run of {trained}, not of {model}; say which to play with --model")
     return {**settings, "model": trained_weights(str(run)), "tokenizer": None}  # It is saved with the weights.
+
+
+def checkpoints_in(run: Path) -> list[Path]:
+    return numbered(run, "checkpoints", "")
+
+
+def numbered(run: Path, folder: str, suffix: str) -> list[Path]:
+    """What the run itself named for a step, in order. A user's copy, such as `step-000025 2`, is left alone."""
+    found = run.glob(f"{folder}/step-*")
+    return sorted((path for path in found if re.fullmatch(rf"step-\d+{re.escape(suffix)}", path.name)), key=step_of)
+
+
+def step_of(path: Path) -> int:
+    return int(path.stem.split("-")[1])
 
 
 def _record(run: Path) -> dict[str, Any]:

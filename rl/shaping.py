@@ -1,4 +1,4 @@
-"""What happens to rewards between the environment and the advantage: clipping, scaling, length and KL penalties.
+"""From the environment's rewards to a batch's advantages, by way of clipping, scaling, length and KL penalties.
 
 Episode files and `reward/mean` keep the environment's own rewards.
 """
@@ -9,9 +9,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..envs import UsageError
 from .batch import Batch
 from .config import AlgorithmConfig
 from .losses import kl
+from .registry import ADVANTAGES
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,26 @@ class Moments:
         shift = mean - self.mean
         squares = self.squares + float(((scores - mean) ** 2).sum()) + shift**2 * self.count * len(scores) / count
         return Moments(count, self.mean + shift * len(scores) / count, squares)
+
+
+def estimate_advantages(batch: Batch, config: AlgorithmConfig, moments: Moments, reply_limit: int) -> Moments:
+    """Fill in the advantages of a whole step, in which expert rows take no part. Returns the new moments."""
+    rows = (~batch.expert_mask).nonzero()[:, 0].tolist()
+    played = batch.take(rows)
+    moments = scale_rewards(played, config, moments)
+    if config.penalty_factor:
+        _penalise_length(played, config, reply_limit)
+    if config.kl_penalty_fn != "none":
+        played.add_rewards(-config.kl_coef * kl(played.old_logprobs - played.ref_logprobs, config.kl_penalty_fn))
+    result = ADVANTAGES[config.advantage](played, config)
+    advantages, returns = result if isinstance(result, tuple) else (result, played.returns)
+    if advantages.shape not in (played.mask.shape, played.mask.shape[:1]):
+        raise UsageError(f"the advantage {config.advantage!r} must be [B] or [B,T], not {list(advantages.shape)}")
+    # Only now, so that the reward of a cut reply still counts in the returns of the turns before it.
+    mask = played.mask & ~_cut_tokens(played) if config.mask_truncated else played.mask
+    batch.advantages[rows] = torch.where(mask, advantages.view(len(rows), -1), 0).float()
+    batch.mask[rows], batch.returns[rows] = mask, returns.float()
+    return moments
 
 
 def scale_rewards(batch: Batch, config: AlgorithmConfig, moments: Moments) -> Moments:
@@ -55,25 +77,18 @@ def overlong_penalty(lengths: Tensor, limit: int, cache_length: int, factor: flo
     return -factor * ((lengths.double() - limit + cache_length) / cache_length).clamp(0, 1)
 
 
-def limit_lengths(batch: Batch, config: AlgorithmConfig, limit: int) -> None:
-    """Penalise replies that come near `limit` tokens, and mask those that were cut."""
-    if config.penalty_factor:
-        lengths = torch.zeros_like(batch.states).scatter_add(1, batch.turns, batch.sampled.long())
-        penalty = overlong_penalty(lengths, limit, config.cache_length or max(1, limit // 5), config.penalty_factor)
-        ends_turn = batch.turns != batch.turns.masked_fill(~batch.sampled, -1).roll(-1, 1)
-        ends_turn[:, -1] = True
-        batch.add_rewards(penalty.gather(1, batch.turns) * ends_turn)
-    if config.mask_truncated:
-        width = batch.states.shape[1]
-        stops = [[turn.stop == "length" for turn in episode.turns] for episode in batch.episodes]
-        cut = torch.tensor([row + [False] * (width - len(row)) for row in stops])
-        batch.mask = batch.mask & ~cut.gather(1, batch.turns)
+def _penalise_length(batch: Batch, config: AlgorithmConfig, limit: int) -> None:
+    lengths = torch.zeros_like(batch.states).scatter_add(1, batch.turns, batch.sampled.long())
+    penalty = overlong_penalty(lengths, limit, config.cache_length or max(1, limit // 5), config.penalty_factor)
+    ends_turn = batch.turns != batch.turns.masked_fill(~batch.sampled, -1).roll(-1, 1)
+    ends_turn[:, -1] = True
+    batch.add_rewards(penalty.gather(1, batch.turns) * ends_turn)
 
 
-def penalise_kl(batch: Batch, config: AlgorithmConfig) -> None:
-    """Take the distance from the reference off each token's reward."""
-    if config.kl_penalty_fn != "none":
-        batch.add_rewards(-config.kl_coef * kl(batch.old_logprobs - batch.ref_logprobs, config.kl_penalty_fn))
+def _cut_tokens(batch: Batch) -> Tensor:
+    """[B,T] bool: the tokens of replies that were cut at their length limit."""
+    stops = [[turn.stop == "length" for turn in episode.turns] for episode in batch.episodes]
+    return torch.tensor([row + [False] * (batch.states.shape[1] - len(row)) for row in stops]).gather(1, batch.turns)
 
 
 def adapted_kl_coef(coef: float, measured: float, episodes: int, config: AlgorithmConfig) -> float:

@@ -21,7 +21,6 @@ from ..agents.view import unwrap
 from ..envs import UsageError
 from .batch import Batch
 from .config import AlgorithmConfig, OptimizerConfig, TrainConfig
-from .learner import without_progress_bars
 from .masters import Masters, rebuilt
 from .optimizer import Optimizer
 from .parallel import ParallelLearner
@@ -155,8 +154,7 @@ class ShardedLearner(ParallelLearner):
         self._shards.root.reshard()
         trained = self.optimizer.sharded
         model = rebuilt(self._shards.model, {name: torch.empty(weight.shape) for name, weight in trained.items()})
-        with without_progress_bars():
-            load_weights(model, folder)
+        load_weights(model, folder)
         for name, whole in model.named_parameters():
             if name in trained:
                 trained[name].to_local().copy_(self.optimizer.own_rows(name, whole))

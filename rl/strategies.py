@@ -9,7 +9,6 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -33,15 +32,18 @@ class Sample(NamedTuple):
     """To log: the worst episode and the best, or one row of data."""
 
 
+@register_sample_strategy("dpo")
+@register_sample_strategy("warmup")
 @register_sample_strategy("default")
 class SampleStrategy:
-    """Fresh episodes for an algorithm that plays, and the next rows of `data` for one that does not."""
+    """After any warm-up: fresh episodes for an algorithm that plays, and the next rows of `data` for any other."""
 
     def __init__(self, trainer: "Trainer") -> None:
         self.trainer, self.config = trainer, trainer.config
-        schema = self.config.algorithm.record.schema
-        self.plays = schema == "experience"
-        self.data = Dataset(self.config.data, "sft" if self.plays else schema, self.config.seed)
+        settings, seed = self.config.algorithm, self.config.seed
+        self.plays = settings.record.schema == "experience"
+        self.data = Dataset(self.config.data, "sft" if self.plays else settings.record.schema, seed)
+        self.warmup = Dataset(settings.sft_warmup_dataset if settings.sft_warmup_steps else None, "sft", seed)
         self.pushed: list[Episode] = []
         self.metrics: dict[str, float] = {}
 
@@ -51,22 +53,22 @@ class SampleStrategy:
 
     def warmup_state(self, step: int) -> tuple[bool, bool]:
         """Whether `step` trains as sft, and whether it is the last that does."""
-        return False, False
+        return step <= self.config.algorithm.sft_warmup_steps, step == self.config.algorithm.sft_warmup_steps
 
     def sample(self, step: int) -> Sample:
         """The batch of `step`, counted from 1."""
         start, self.metrics = time.perf_counter(), {}
-        batch = self.warmup_batch() if self.warmup_state(step)[0] else self.batch(step)
-        ranked = sorted(batch.episodes[: int((~batch.expert_mask).sum())], key=lambda episode: episode.reward or 0)
+        if self.warmup_state(step)[0]:
+            batch = Batch.of([], self.read(self.warmup, self.rows, "sft_warmup_dataset"))
+        else:
+            batch = self.batch(step)
+        ranked = sorted(batch.played, key=lambda episode: episode.reward or 0)
         samples = [ranked[0], ranked[-1]] if ranked else batch.episodes[:1]
         return Sample(batch, self.metrics | {"time/rollout": time.perf_counter() - start}, samples)
 
     def batch(self, step: int) -> Batch:
         """What a strategy overrides."""
         return Batch.of(self.experience(step)) if self.plays else Batch.of([], self.read(self.data, self.rows))
-
-    def warmup_batch(self) -> Batch:
-        raise NotImplementedError
 
     @property
     def rows(self) -> int:
@@ -85,9 +87,10 @@ class SampleStrategy:
         """Add rows to the data or, for an algorithm that plays, episodes to the next step."""
         if not self.plays:
             return self.data.extend(data)
-        episodes = list(data)
-        if not all(isinstance(each, Episode) and each.tokenizer == self.trainer.agent.fingerprint for each in episodes):
-            raise UsageError(f"{self.config.algorithm.name} can only be given episodes that its own tokenizer wrote")
+        episodes, own = list(data), (self.trainer.agent.fingerprint, self.config.interaction.temperature)
+        if not all(isinstance(each, Episode) and (each.tokenizer, each.temperature) == own for each in episodes):
+            name = self.config.algorithm.name
+            raise UsageError(f"{name} can only be given episodes of its own tokenizer, played at temperature {own[1]}")
         self.pushed += [episode for episode in episodes if not episode.failed]
 
     def read(self, data: Dataset, count: int, name: str = "data") -> list[Episode]:
@@ -106,27 +109,8 @@ class SampleStrategy:
         raise UsageError(f"every row of {name} has more than {limit} tokens; see interaction.max_prompt_length")
 
 
-@register_sample_strategy("dpo")
-@register_sample_strategy("warmup")
-class Warmup(SampleStrategy):
-    """As the default, after `sft_warmup_steps` steps on `sft_warmup_dataset`."""
-
-    def __init__(self, trainer: "Trainer") -> None:
-        super().__init__(trainer)
-        settings = self.config.algorithm
-        self.warmup = Dataset(
-            settings.sft_warmup_dataset if settings.sft_warmup_steps else None, "sft", self.config.seed
-        )
-
-    def warmup_state(self, step: int) -> tuple[bool, bool]:
-        return step <= self.config.algorithm.sft_warmup_steps, step == self.config.algorithm.sft_warmup_steps
-
-    def warmup_batch(self) -> Batch:
-        return Batch.of([], self.read(self.warmup, self.rows, "sft_warmup_dataset"))
-
-
 @register_sample_strategy
-class Mix(Warmup):
+class Mix(SampleStrategy):
     """A round of play, followed by expert rows from `data`, which join no group."""
 
     def batch(self, step: int) -> Batch:
@@ -135,7 +119,7 @@ class Mix(Warmup):
 
 
 @register_sample_strategy
-class Dapo(Warmup):
+class Dapo(SampleStrategy):
     """Rounds of play until `groups` groups have rewards that differ, or `max_rounds` are spent."""
 
     def batch(self, step: int) -> Batch:
@@ -149,7 +133,7 @@ class Dapo(Warmup):
 
 
 @register_sample_strategy
-class Remax(Warmup):
+class Remax(SampleStrategy):
     """A round of play, and one greedy episode of each task as its baseline."""
 
     def batch(self, step: int) -> Batch:
@@ -163,7 +147,7 @@ class Remax(Warmup):
 
 
 @register_sample_strategy
-class Rft(Warmup):
+class Rft(SampleStrategy):
     """The best distinct samples of a pool that grows every `n_improve_steps` steps, to be learned as demonstrations."""
 
     def batch(self, step: int) -> Batch:
@@ -209,4 +193,4 @@ def _unpacked(sample: dict[str, Any]) -> Episode:
         for tokens, mask, turns, legal in json.loads(sample["sequences"])
     ]
     turns = [Turn("") for _ in range(1 + max((max(each.turns) for each in sequences), default=0))]
-    return replace(Episode(reward=sample["reward"]), turns=turns, sequences=sequences)
+    return Episode(reward=sample["reward"], turns=turns, sequences=sequences)

@@ -3,35 +3,34 @@
 import json
 import random
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import TypeAdapter
 from safetensors import SafetensorError
 
 from ..envs import EnvError, UsageError, load_tasks, name_of
 from ..envs.tasks import hold_out
 from ..interactions import Episode, Summary
 from . import shaping
-from .advantage_log import log_advantages
 from .batch import Batch
 from .config import AlgorithmConfig, EvalConfig, TrainConfig
 from .evaluation import Evaluator
 from .interrupts import Interrupts
-from .losses import kl
+from .metrics import log_advantages, play_stats, policy_stats
 from .observers import Observer, Printer
 from .optimizer import learning_rate
 from .parallel import learner_for
 from .play import Player, TextFunction, agent_for, as_text
 from .ranks import Ranks
-from .registry import ADVANTAGES, SAMPLE_STRATEGIES, register_trainer
+from .registry import SAMPLE_STRATEGIES, register_trainer
 from .rounds import rounds_for
-from .run_folder import FORMAT, STATE, atomic_folder, read_state, require_replaceable, step_of
+from .run_folder import EVALUATIONS, FORMAT, METRICS, STATE, atomic_folder, read_state, require_replaceable
 from .trackers import TRACKERS
-from .weights import check_memory, is_adapter
+from .weights import check_memory
 
 Stats = dict[str, float]
 
@@ -46,8 +45,6 @@ class Progress:
     updates: int = 0
     moments: shaping.Moments = field(default_factory=shaping.Moments)
     strategy: dict[str, Any] = field(default_factory=dict)
-    score: float | None = None
-    """How good the weights are after `step`, if that is known. The checkpoint with the best score is kept."""
 
 
 @register_trainer
@@ -86,8 +83,12 @@ class Trainer:
         # Whatever can be refused is refused before the model loads.
         self.ranks = Ranks.joined(config.device)
         self.folder = self.ranks.folder(config, **({"reward_fn": name_of(reward_fn)} if reward_fn else {}))
+        if self.ranks.leads and not self.folder.finished:
+            self.folder.require_room()
         self.player = Player(config, reward_fn)
         held_out = None
+        if self.player.tasks is not None:
+            self.folder.require_rows(len(self.player.tasks))
         if self.player.tasks is not None and config.eval.tasks is None:
             self.player.tasks, held_out = hold_out(self.player.tasks, config.eval.holdout)
         self.evaluator = Evaluator(self.player, held_out, metric_fn)
@@ -95,7 +96,7 @@ class Trainer:
         self.rounds = rounds_for(self)
         self._memory = check_memory(config, self.ranks.count)
 
-        self.agent = agent_for(config, trainable=not (config.lora or is_adapter(config.model)), local=True)
+        self.agent = agent_for(config, trainable=not config.trains_adapters, local=True)
         if not hasattr(self.agent, "model"):
             raise UsageError(f"{name_of(config.model)} has no weights to train; its episodes can be `data` for sft")
         if logit_mask is not None:
@@ -116,6 +117,8 @@ class Trainer:
         `log_fn` gets each step's metrics, `save_fn` the parts of each checkpoint, and `eval_fn` the trainer after each
         evaluation. Ctrl-C and SIGTERM save the last whole step, and raise `KeyboardInterrupt`.
         """
+        if self.ranks.leads and self.progress.step < self.config.steps:
+            self.folder.require_room(self.learner.weights.checkpoint_size)
         with self.folder.opened(self.progress.step), self._interrupts, self.player.pool, self.rounds:
             try:
                 self._tell("started", self)
@@ -123,23 +126,19 @@ class Trainer:
                 while self.progress.step < self.config.steps:
                     stats = self.step()
                     results = self._evaluate_if_due(eval_fn)
-                    if self.ranks.first(self._save_is_due):
+                    if self._save_is_due(bool(results)):
                         self._checkpoint(save_fn)
                     if log_fn:
                         log_fn(stats | {f"eval/{key}": value for key, value in results.items()})
                 self._checkpoint(save_fn)
                 self.ranks.first(self.folder.publish)
             except (KeyboardInterrupt, Exception) as error:
-                crashed = not isinstance(error, KeyboardInterrupt | EnvError | UsageError | ConnectionError)
-                if crashed and self.config.most_stale:  # With overlap, only a scheduled checkpoint resumes exactly.
-                    raise
-                # Other ranks may be gone, or anywhere in their step, so only a first rank that has it all can save.
-                if self.ranks.leads and not (self._interrupts.held or self.learner.sharded or self._is_saved()):
+                if self._can_save_after(error):
                     self._save_checkpoint(save_fn)
                 raise
             finally:
                 self._tell("stopped")
-        return self.folder.lines("metrics.jsonl")
+        return self.folder.lines(METRICS)
 
     def step(self) -> Stats:
         """One step of `learn`. If it is cut short before the weights change, it has not happened."""
@@ -149,31 +148,31 @@ class Trainer:
             batch, stats, self.samples = self.strategy.sample(step)
             sampled = time.perf_counter()
             settings = self._settings(step, batch)
-            self.learner.review(batch, settings)
+            batch = self.learner.review(batch, settings)
             if settings.advantage != "none":
-                self._estimate_advantages(batch, settings)
+                limit = self.config.interaction.max_response_length
+                self.progress.moments = shaping.estimate_advantages(batch, settings, before.moments, limit)
             lr = learning_rate(self.config.optimizer, step, self.config.steps)
             order = random.Random(f"minibatches {self.config.seed} {step}")
             stats |= self.learner.update(batch, settings, lr, order, before.updates, self._interrupts.hold)
         except BaseException:
             self.progress = before
             raise
-        stats = {"step": step, **_play_stats(self._played), **_policy_stats(batch, settings), "lr": lr, **stats}
-        stats |= self.rounds.stepped(self._played, batch.episodes[: int((~batch.expert_mask).sum())])
-        if settings.use_reference and "kl" in stats:
+        measured = play_stats(self._played) | policy_stats(batch, settings.use_reference)
+        stats = {"step": step, **measured, "lr": lr, **stats, **self.rounds.stepped(self._played, batch.played)}
+        if "kl" in stats:
             stats["kl_coef"] = settings.kl_coef
             self.progress.kl_coef = shaping.adapted_kl_coef(settings.kl_coef, stats["kl"], len(batch), settings)
         self.progress.step = self.agent.version = step
         self.progress.updates += int(stats["updates"])
-        self.progress.score = (
-            None if self._evaluates else _best_reward(stats) if self.strategy.plays else -stats["loss"]
-        )
         stats |= {"time/rollout": sampled - start, "time/update": time.perf_counter() - sampled}
         if settings.advantage != "none" and self.ranks.leads:
             log_advantages(self.folder.path, step, batch)
-        self.folder.append("metrics.jsonl", stats)
-        self._tell("stepped", stats, self._played)
-        self._interrupts.release()
+        self.folder.append(METRICS, stats)
+        try:
+            self._tell("stepped", stats, self._played)
+        finally:
+            self._interrupts.release()
         return stats
 
     def play(self, step: int) -> list[Episode]:
@@ -200,29 +199,10 @@ class Trainer:
             return AlgorithmConfig(name="sft", importance_sampling="none")
         settings = self.config.algorithm.model_copy(update={"kl_coef": self.progress.kl_coef})
         if settings.importance_sampling == "auto":
-            sampled = (
-                episode
-                for episode, expert in zip(batch.episodes, batch.expert_mask.tolist(), strict=True)
-                if not expert
-            )
-            stale = any(episode.policy_version != self.agent.version for episode in sampled)
+            stale = any(episode.policy_version != self.agent.version for episode in batch.played)
             foreign = self.strategy.plays and (self.config.backend != "builtin" or self.config.reads_buffer)
             settings.importance_sampling = "token" if stale or foreign else "none"
         return settings
-
-    def _estimate_advantages(self, batch: Batch, settings: AlgorithmConfig) -> None:
-        """Over the whole step, before it is split. Expert rows take no part."""
-        rows = (~batch.expert_mask).nonzero()[:, 0].tolist()
-        played = batch.take(rows)
-        self.progress.moments = shaping.scale_rewards(played, settings, self.progress.moments)
-        shaping.limit_lengths(played, settings, self.config.interaction.max_response_length)
-        shaping.penalise_kl(played, settings)
-        result = ADVANTAGES[settings.advantage](played, settings)
-        advantages, returns = result if isinstance(result, tuple) else (result, played.returns)
-        if advantages.shape not in (played.mask.shape, played.mask.shape[:1]):
-            raise UsageError(f"the advantage {settings.advantage!r} must be [B] or [B,T], not {list(advantages.shape)}")
-        batch.advantages[rows] = torch.where(played.mask, advantages.view(len(rows), -1), 0).float()
-        batch.mask[rows], batch.returns[rows] = played.mask, returns.float()
 
     def push_to_store(self, data: Any) -> None:
         """Add rows to an offline algorithm's data, or episodes to the next step of one that plays."""
@@ -260,11 +240,9 @@ class Trainer:
         """Write the full training state, to the run's checkpoints unless a folder is given. It opens as a model too."""
         if directory is None:
             self.folder.claim()
-        path = (
-            self.folder.checkpoint_path(self.progress.step)
-            if directory is None
-            else require_replaceable(Path(directory))
-        )
+            path = self.folder.checkpoint_path(self.progress.step)
+        else:
+            path = require_replaceable(Path(directory))
         if not self.ranks.leads:
             if self.learner.sharded:
                 self.learner.save(path)
@@ -278,18 +256,22 @@ class Trainer:
             raise OSError(f"could not save {path}, and earlier checkpoints are untouched: {error}") from error
         return path
 
+    save_pretrained = save
+
     def load(self, directory: str | Path | None = None) -> None:
         """Restore what `save` wrote: by default, the run's newest checkpoint."""
         if directory is None and not self.folder.checkpoints():
             raise UsageError("this run has no checkpoint to load")
-        path = self.folder.checkpoints()[-1] if directory is None else Path(directory)
-        state = {key: value for key, value in read_state(path).items() if key != "format"}
+        path = self.folder.checkpoints()[-1] if directory is None else Path(directory).expanduser()
         try:
+            progress = TypeAdapter(Progress).validate_python(read_state(path))
             self.learner.load(path)
             self.rounds.load(path)
-        except (OSError, SafetensorError, KeyError, RuntimeError) as error:
-            raise UsageError(f"{path} is damaged, or is not a checkpoint of this model: {error!r}") from error
-        self.progress = Progress(moments=shaping.Moments(**state.pop("moments")), **state)
+        except (OSError, SafetensorError, KeyError, RuntimeError, ValueError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:400]
+            way_on = "; move it away to resume from the one before" * (path in self.folder.checkpoints()[1:])
+            raise UsageError(f"{path} is damaged, or is not a checkpoint of this model: {cause}{way_on}") from error
+        self.progress = progress
         self.agent.version = self.progress.step
 
     def describe(self) -> dict[str, str]:
@@ -311,40 +293,37 @@ class Trainer:
         }
         return {label: text for label, text in lines.items() if text}
 
-    @property
-    def _evaluates(self) -> bool:
-        return bool(self.config.eval_interval) and self.evaluator.ready
-
     def _evaluate_if_due(self, eval_fn: Callable[["Trainer"], Any] | None) -> Stats:
         step, interval = self.progress.step, self.config.eval_interval
         if not interval or (step % interval and step < self.config.steps):
             return {}
         results = {}
-        evaluated = self.ranks.first(lambda: [line["step"] for line in self.folder.lines("evaluations.jsonl")])
-        if self._evaluates and step not in evaluated:
+        evaluated = self.ranks.first(lambda: [line["step"] for line in self.folder.lines(EVALUATIONS)])
+        if self.evaluator.ready and step not in evaluated:
             results = self.evaluate(self.folder.path / "eval")
-            self.progress.score = _best_reward(results)
-            self.folder.append("evaluations.jsonl", {"step": step, **results})
+            self.folder.append(EVALUATIONS, {"step": step, **results})
             self._tell("evaluated", {"step": step, **results})
         if eval_fn:
             eval_fn(self)
         return results
 
-    def _save_is_due(self) -> bool:
+    def _save_is_due(self, evaluated: bool) -> bool:
         """At each interval, and whenever an evaluation is the best so far."""
-        step, score, interval = self.progress.step, self.progress.score, self.config.save_interval
+        step, interval = self.progress.step, self.config.save_interval
         if interval and step % interval == 0:
             return True
-        if not self._evaluates or score is None:
-            return False
-        best = self.folder.best_checkpoint()
-        return best is None or score > read_state(best)["score"]
+        return evaluated and self.ranks.first(lambda: self.folder.is_best(step))
 
-    def _is_saved(self) -> bool:
-        return self.progress.step in (0, *map(step_of, self.folder.checkpoints()))
+    def _can_save_after(self, error: BaseException) -> bool:
+        """Other ranks may be gone, or anywhere in their step, so only a first rank that has it all can."""
+        crashed = not isinstance(error, KeyboardInterrupt | EnvError | UsageError | ConnectionError)
+        if crashed and self.config.most_stale:  # With overlap, only a scheduled checkpoint resumes exactly.
+            return False
+        is_whole = self.ranks.leads and not (self._interrupts.held or self.learner.sharded)
+        return is_whole and not self.folder.is_saved(self.progress.step)
 
     def _checkpoint(self, save_fn: Callable[[dict[str, Any]], Any] | None) -> None:
-        if not self.ranks.first(self._is_saved):
+        if not self.ranks.first(lambda: self.folder.is_saved(self.progress.step)):
             self.rounds.settle()
             self._save_checkpoint(save_fn)
 
@@ -361,29 +340,3 @@ class Trainer:
     def _tell(self, event: str, *details: Any) -> None:
         for observer in self.observers if self.ranks.leads else ():
             getattr(observer, event)(*details)
-
-
-def _play_stats(episodes: list[Episode]) -> Stats:
-    """What the environments paid, before any strategy chose among episodes."""
-    if not episodes:
-        return {}
-    rewards = Counter(group for group, _ in {(each.group, each.reward) for each in episodes if not each.failed})
-    mixed = {"groups/mixed": sum(count > 1 for count in rewards.values()) / len(rewards)}
-    return Summary(episodes).metrics() | (mixed if len({each.group for each in episodes}) < len(episodes) else {})
-
-
-def _policy_stats(batch: Batch, settings: AlgorithmConfig) -> Stats:
-    """What the step's log-probs, from before its update, say of the policy."""
-    sampled, stats = batch.sampled & ~batch.expert_mask[:, None], {}
-    if sampled.any():
-        stats["entropy"] = -batch.rollout_logprobs[sampled].mean()
-    if (both := sampled & batch.scored[:, None]).any():
-        stats["logprob_gap"] = (batch.old_logprobs - batch.rollout_logprobs)[both].abs().mean()
-        if settings.use_reference:
-            stats["kl"] = kl(batch.old_logprobs - batch.ref_logprobs, "k3")[both].sum() / both.any(1).sum()
-    return {name: float(value) for name, value in stats.items()}
-
-
-def _best_reward(stats: Stats) -> float | None:
-    """Mean reward, of the best variant if there are several."""
-    return max((value for key, value in stats.items() if key.partition("@")[0] == "reward/mean"), default=None)

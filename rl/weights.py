@@ -1,6 +1,6 @@
 """Which weights train, the reference that they are compared with, and the memory that all this takes."""
 
-import copy
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,10 +9,14 @@ import torch
 import transformers
 from torch import nn
 
+from ..agents.adapters import read_tensors, seeded, with_lora
 from ..agents.hardware import free_memory, pick_device, pick_dtype
+from ..agents.loading import open_whole
 from ..envs import UsageError
 from .config import TrainConfig
 from .heads import Heads, heads_for
+from .masters import rebuilt
+from .saved_runs import is_adapter
 
 _GIB = 2**30
 
@@ -30,33 +34,61 @@ class Weights:
         named = [*self.model.named_parameters(), *self.heads.named_parameters("heads")]
         return {name: parameter for name, parameter in named if parameter.requires_grad}
 
+    @property
+    def checkpoint_size(self) -> int:
+        """Bytes: the weights that train with two moments each, and the frozen ones of a model that is saved whole."""
+        whole = isinstance(self.model, transformers.PreTrainedModel) and not hasattr(self.model, "peft_config")
+        saved = [*self.model.parameters(), *self.heads.parameters()] if whole else self.trainable.values()
+        return sum(weight.numel() * (12 if weight.requires_grad else 4) for weight in saved)
+
 
 def prepare(model: Any, config: TrainConfig, dtype: torch.dtype) -> Weights:
     """Freeze, copy and adapt `model` as the settings ask. New weights depend on the seed alone."""
-    adapted = hasattr(model, "peft_config")
-    if config.lora or adapted:
-        for name, parameter in model.named_parameters():
-            parameter.requires_grad_(adapted and ("lora_" in name or "modules_to_save" in name))
-    elif config.algorithm.num_layers_unfrozen >= 0:
-        _freeze_trunk(model, config.algorithm.num_layers_unfrozen)
+    adapted, lora = hasattr(model, "peft_config"), config.lora
+    if adapted:
+        _train_adapters(model, config)
+    elif lora:
+        model.requires_grad_(False)
+    else:
+        _require_saveable(model)
+        if config.algorithm.num_layers_unfrozen >= 0:
+            _freeze_trunk(model, config.algorithm.num_layers_unfrozen)
     reference = frozen_copy(model, dtype) if config.algorithm.use_reference else None
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(config.seed)
-        with torch.device("meta" if model.device.type == "meta" else "cpu"):
-            heads = heads_for(model, config.algorithm)
-        if config.lora and not adapted:
-            model = _with_adapters(model, config)
-    weights = Weights(model, heads.to(model.device), reference)
+    heads = heads_for(model, config.algorithm, config.seed)
+    if lora and not adapted:
+        with seeded(config.seed):
+            model = with_lora(model, lora.r, lora.alpha, lora.target_modules, "lora")
+    weights = Weights(model, heads, reference)
     if not weights.trainable:
-        raise UsageError("no weight is left to train; raise algorithm.num_layers_unfrozen")
-    for parameter in weights.trainable.values():
+        raise UsageError("no weight of the model is left to train")
+    # A whole model is saved, and then opened, in the precision of its first weight, even if that one is frozen.
+    for parameter in weights.trainable.values() if lora or adapted else model.parameters():
         parameter.data = parameter.data.float()
     return weights
 
 
-def is_adapter(model: Any) -> bool:
-    """Whether `model` names a folder of LoRA adapters, which then go on training."""
-    return isinstance(model, str | Path) and (Path(model).expanduser() / "adapter_config.json").exists()
+def _train_adapters(model: Any, config: TrainConfig) -> None:
+    """Go on training the adapters that `model` came with."""
+    if not hasattr(model, "get_base_model"):
+        raise UsageError(
+            "this model has adapters in its layers, perhaps from an earlier Trainer, but no peft wrapper to save them; "
+            "give that trainer's agent.model, or load the model again"
+        )
+    if list(model.peft_config) != ["default"]:
+        raise UsageError(f"only one adapter, named default, can train; this model has {', '.join(model.peft_config)}")
+    if config.lora and (rank := getattr(model.active_peft_config, "r", None)) != config.lora.r:
+        raise UsageError(f"the model's own adapters go on training, and their rank is {rank}; set lora.r to that")
+    model.requires_grad_(False)
+    model.set_requires_grad("default")
+
+
+def _require_saveable(model: Any) -> None:
+    """transformers refuses to save a model whose generation settings contradict each other."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            model.generation_config.save_pretrained(folder)
+        except ValueError as error:
+            raise UsageError(f"the model could not be saved after training: {error}") from None
 
 
 def check_memory(config: TrainConfig, ranks: int = 1) -> str | None:
@@ -64,7 +96,7 @@ def check_memory(config: TrainConfig, ranks: int = 1) -> str | None:
     if not isinstance(config.model, str | Path) or is_adapter(config.model) or config.memory:
         return None
     try:
-        shape = transformers.AutoConfig.from_pretrained(config.model)
+        shape = transformers.AutoConfig.from_pretrained(config.model, trust_remote_code=False)
     except Exception:
         return None  # `load_agent` says what is wrong with the name.
     device = pick_device(config.device)
@@ -97,19 +129,21 @@ def check_memory(config: TrainConfig, ranks: int = 1) -> str | None:
     return f"{line}, of {free / _GIB:.1f} GiB free"
 
 
+@torch.no_grad()
 def load_weights(model: Any, folder: Path) -> None:
     """Copy the trained weights of a saved model into `model`. Only safetensors are read."""
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     if hasattr(model, "peft_config"):
         import peft
-        from safetensors.torch import load_file
 
-        peft.set_peft_model_state_dict(model, load_file(folder / "adapter_model.safetensors"))
+        report: Any = peft.set_peft_model_state_dict(model, read_tensors(folder / "adapter_model.safetensors"))
+        for name in sorted(trained.keys() & report.missing_keys) + report.unexpected_keys:
+            raise KeyError(name)
         return
     # Through `from_pretrained`, since transformers renames and regroups the weights of some families when it saves.
-    saved = dict(type(model).from_pretrained(folder, dtype=torch.float32, use_safetensors=True).named_parameters())
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
-            parameter.data.copy_(saved[name])
+    saved = dict(open_whole(type(model), folder, dtype=torch.float32, use_safetensors=True).named_parameters())
+    for name, parameter in trained.items():
+        parameter.copy_(saved[name])
 
 
 def _freeze_trunk(model: Any, unfrozen: int) -> None:
@@ -127,26 +161,7 @@ def _freeze_trunk(model: Any, unfrozen: int) -> None:
 
 def frozen_copy(model: Any, dtype: torch.dtype) -> Any:
     """A second module tree over the same frozen weights, with copies of the others in the compute precision."""
-    copies = {
-        id(each): nn.Parameter(each.detach().to(dtype, copy=True), False) if each.requires_grad else each
-        for each in model.parameters()
+    trained = {
+        name: each.detach().to(dtype, copy=True) for name, each in model.named_parameters() if each.requires_grad
     }
-    return copy.deepcopy(model, copies)
-
-
-def _with_adapters(model: Any, config: TrainConfig) -> Any:
-    import peft
-
-    assert config.lora
-    targets = config.lora.target_modules
-    settings = peft.LoraConfig(
-        r=config.lora.r,
-        lora_alpha=config.lora.alpha,
-        target_modules="all-linear" if targets == ["all-linear"] else targets,
-        task_type="SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",
-        fan_in_fan_out=any(isinstance(module, transformers.Conv1D) for module in model.modules()),
-    )
-    try:
-        return peft.get_peft_model(model, settings)
-    except ValueError as error:
-        raise UsageError(f"lora.target_modules: {error}") from None
+    return rebuilt(model, trained).requires_grad_(False)

@@ -9,9 +9,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from ...envs import UsageError, name_of
+from ..api import is_api
 from ..engine import Engine, Stepper
 from ..model_agent import ModelAgent
 from ..network import Network
+from ..settings import explained
 from ..token_agent import TokenAgent
 from ..types import Reply, Request
 from ..view import masters
@@ -78,8 +80,7 @@ def with_memory(model: Any, tokenizer: Any, settings: Any, seed: int, load: Call
     try:
         config = MemoryConfig.model_validate(settings)
     except ValidationError as error:
-        first = error.errors()[0]
-        raise UsageError(f"{'.'.join(map(str, ('memory', *first['loc'])))}: {first['msg']}") from None
+        raise UsageError(f"[memory] {explained(error)}") from None
     if isinstance(model, MemoryAgent):
         if dict(config) != dict(model.memory_config):
             raise UsageError("this agent has a memory with other settings: save it, and give its folder as the model")
@@ -110,8 +111,7 @@ def with_memory(model: Any, tokenizer: Any, settings: Any, seed: int, load: Call
 
 def _host(model: Any, tokenizer: Any, load: Callable[..., Any]) -> ModelAgent:
     """An agent that can take latents, or a refusal."""
-    remote = isinstance(model, str) and model.startswith("openai:")
-    agent = model if remote or hasattr(model, "reply") else load(model, tokenizer)
+    agent = model if is_api(model) or hasattr(model, "reply") else load(model, tokenizer)
     if not (isinstance(agent, ModelAgent) and isinstance(agent.sampler, Engine)):
         raise UsageError(f"{name_of(model)} cannot take latents: memory needs a transformers model in this process")
     if not agent.fast:

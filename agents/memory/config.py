@@ -30,8 +30,8 @@ class MemoryConfig(Settings):
     """Latents inserted inside a reply, after a delimiter."""
     max_inference_aug_num: int = Field(default=5, ge=0)
     """Most insertions inside one reply."""
-    max_prompt_aug_num: int = Field(default=1, ge=1)
-    """Most turns of an episode that are learned from, picked at random. Every turn gets its latents."""
+    max_prompt_aug_num: int | None = Field(default=None, ge=1)
+    """Most turns of an episode that are learned from, picked at random; all if unset. Every turn gets its latents."""
     delimiters: list[Annotated[str, Field(min_length=1)]] = Field(default=[",", ".", "\n"])
     """An insertion point follows each token of a reply that ends in one of these."""
     weaver_model: Any = None

@@ -3,16 +3,16 @@
 import copy
 import json
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers import Conv1D
 
 from ...envs import UsageError
+from ..adapters import read_tensors, seeded, with_lora
 from .config import FORMAT, RECORD, MemoryConfig
 
 WEIGHTS = "memory.safetensors"
@@ -59,8 +59,7 @@ class Memory(nn.Module):
     def __init__(self, reasoner: Any, weaver: Any, trigger: Any, config: MemoryConfig, seed: int) -> None:
         super().__init__()
         self.config = config
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
+        with seeded(seed):
             self.weaver = Weaver(weaver, reasoner, config)
             self.trigger = Trigger(trigger, config) if config.trigger else None
         self.to(reasoner.device)
@@ -83,15 +82,12 @@ class Memory(nn.Module):
         settings = self.config.model_dump(exclude={"train", "weights", "weaver_model", "trigger_model"}) | self._names
         record = {"format": FORMAT, "reasoner": settings.pop("reasoner"), "settings": settings}
         (folder / RECORD).write_text(json.dumps(record, indent=1))
+        shutil.copymode(folder / RECORD, folder / WEIGHTS)  # safetensors lets only the owner read
 
     def load(self, folder: str | os.PathLike[str]) -> None:
         """Take a saved memory's weights. Only the weaver's are taken if either side has no trigger."""
         file = Path(folder).expanduser() / WEIGHTS
-        try:
-            saved = load_file(file)
-        except (OSError, SafetensorError) as error:
-            raise UsageError(f"cannot read {file}: {error}") from None
-        own = self.own()
+        saved, own = read_tensors(file), self.own()
         parts = ("weaver", "trigger") if self.trigger and "trigger.head.bias" in saved else ("weaver",)
         names = sorted(name for name in {*own, *saved} if name.startswith(parts))
         for name in names:
@@ -121,18 +117,7 @@ def _name(model: Any) -> str:
 
 
 def _adapted(base: Any, config: MemoryConfig) -> Any:
-    import peft
-
-    targets: Any = config.target_modules
-    if not targets and {"q_proj", "v_proj"} <= {name.rpartition(".")[2] for name, _ in base.named_modules()}:
-        targets = ["q_proj", "v_proj"]
-    settings = peft.LoraConfig(
-        r=config.r,
-        lora_alpha=config.alpha,
-        target_modules="all-linear" if targets in ([], ["all-linear"]) else targets,
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in base.modules()),
-    )
-    try:
-        return peft.inject_adapter_in_model(settings, frozen_twin(base))
-    except ValueError as error:
-        raise UsageError(f"memory.target_modules: {error}") from None
+    usual = ["q_proj", "v_proj"]
+    has_usual = {*usual} <= {name.rpartition(".")[2] for name, _ in base.named_modules()}
+    targets = config.target_modules or (usual if has_usual else ["all-linear"])
+    return with_lora(frozen_twin(base), config.r, config.alpha, targets, "memory").get_base_model()

@@ -19,7 +19,7 @@ from turngym.interactions import InteractionConfig, InteractionManager, read_epi
 from turngym.rl import RolloutConfig, TrainConfig, evaluate
 from turngym.rl.memory import WeaverScorer
 
-SMALL = {"prompt_latents_len": 2, "inference_latents_len": 1, "r": 4, "max_prompt_aug_num": 2, "delimiters": ["d"]}
+SMALL = {"prompt_latents_len": 2, "inference_latents_len": 1, "r": 4, "delimiters": ["d"]}
 CHATS = [training.chat(word, word) for word in training.WORDS]
 TRAININGS = {
     "weaver by sft": {"algorithm": "sft", "data": CHATS, "memory": SMALL},
@@ -74,10 +74,10 @@ def test_splitting_does_not_change_the_update(tmp_path):
     assert (gradients[0] - gradients[1]).norm() < 1e-4 * gradients[1].norm()
 
 
-@pytest.mark.parametrize("most", [1, 2])
+@pytest.mark.parametrize("most", [1, None])
 def test_only_so_many_turns_of_an_episode_are_learned_from(tmp_path, most):
     trainer = training.trainer(
-        tmp_path, **TRAININGS["weaver by sft"] | {"memory": {"max_prompt_aug_num": most}}, groups=16
+        tmp_path, **TRAININGS["weaver by sft"] | {"memory": {"max_prompt_aug_num": most} if most else {}}, groups=16
     )
     batch, sample = trainer.strategy.sample(1)[0], trainer.strategy.sample
     trainer.strategy.sample = lambda step: sample(step)._replace(batch=batch)
@@ -125,7 +125,9 @@ def test_a_live_agent_is_trained_in_place_in_bfloat16_and_its_memory_opens_besid
     assert trainer.agent is agent and line["grad_norm"] > 0 and line["logprob_gap"] < 0.01
     with pytest.raises(UsageError, match="names no reasoner"):
         load_agent(tmp_path / "model")
-    opened = load_agent(model, words, memory={"weights": tmp_path / "model"})
+    agent.memory.save_pretrained(tmp_path / "own")
+    assert len({file.stat().st_mode for file in (tmp_path / "own").iterdir()}) == 1
+    opened = load_agent(model, words, memory={"weights": tmp_path / "own"})
     torch.testing.assert_close(opened.memory.own(), own(trainer), atol=0, rtol=0)
 
 
@@ -200,6 +202,7 @@ def test_what_cannot_take_latents_refuses_before_it_starts(tmp_path, model, word
         ({"memory": {"train": "trigger"}, "interaction": {"trigger_do_sample": False}}, "cannot explore"),
         ({"memory": {"train": "trigger"}, "algorithm": "sft", "data": CHATS}, "use grpo"),
         ({"memory": {"trigger": True}, "algorithm": "rft"}, "not the trigger's decisions"),
+        ({"memory": {"train": "trigger"}, "algorithm": "dapo"}, "penalty_factor to 0"),
         ({"interaction": {"weaver_do_sample": True}}, r"without \[memory\]"),
     ],
 )
@@ -244,7 +247,7 @@ def test_where_latents_help_at_some_points_and_hurt_at_others_the_trigger_beats_
         return str(tmp_path / name / "model")
 
     # The reasoner repeats every word, and the weaver makes it give the next: each is right half of the time.
-    memory = {"prompt_latents_len": 2, "max_inference_aug_num": 0, "max_prompt_aug_num": 3}
+    memory = {"prompt_latents_len": 2, "max_inference_aug_num": 0}
     never = train("reasoner", None, 3e-3, 120, algorithm="sft", data=lessons(str), shape={"initializer_range": 0.1})
     always = train("weaver", never, 1e-2, 150, algorithm="sft", data=lessons(SHIFTED.get), memory=memory)
     trained = train("trigger", always, 1e-2, 40, memory={"train": "trigger"})

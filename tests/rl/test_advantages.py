@@ -8,6 +8,7 @@ from turngym.interactions import Episode, Turn
 from turngym.rl import AlgorithmConfig, Batch, shaping
 from turngym.rl.advantages import discounted, following
 from turngym.rl.registry import ADVANTAGES
+from turngym.rl.shaping import Moments
 
 quick = settings(max_examples=40, deadline=None, derandomize=True, database=None)
 rewards = st.floats(-100, 100, allow_nan=False)
@@ -61,9 +62,8 @@ def test_groups_of_different_steps_stay_apart():
 
 def test_each_long_reply_is_penalised_and_a_cut_one_is_masked():
     batch = Batch.of([episode((4, 0), (3, 1), stop="length"), episode((3, 0), (1, 1))])
-    shaping.limit_lengths(batch, AlgorithmConfig(name="dapo", cache_length=2), limit=4)
-    assert batch.rewards.tolist() == [[0, 0, 0, -1, 0, 0, 0.5], [0, 0, -0.5, 1, 0, 0, 0]]
-    assert batch.episode_rewards.tolist() == [-0.5, 0.5]
+    shaping.estimate_advantages(batch, AlgorithmConfig(name="dapo", advantage="remax", cache_length=2), Moments(), 4)
+    assert batch.returns.tolist() == [[-0.5] * 4 + [0.5] * 3, [0.5, 0.5, 0.5, 1, 0, 0, 0]]
     assert batch.mask.int().tolist() == [[0, 0, 0, 0, 1, 1, 1], [1, 1, 1, 1, 0, 0, 0]]
 
 
@@ -78,7 +78,18 @@ def test_scores_are_clipped_and_then_divided_but_never_centred(how, divisor):
 
 
 def test_a_kl_penalty_reaches_the_rewards_of_tokens_and_episodes():
-    batch = Batch.of([episode((1, 0), (1, 1))])
-    batch.old_logprobs = torch.tensor([[2.0, 4.0]])
-    shaping.penalise_kl(batch, AlgorithmConfig(kl_penalty_fn="k1", kl_coef=0.5))
-    assert batch.rewards.tolist() == batch.turn_rewards.tolist() == [[-1, -1]]
+    def penalised(advantage):
+        batch = Batch.of([episode((1, 0), (1, 1)), episode((1, 1))])
+        batch.old_logprobs = torch.tensor([[2.0, 4.0], [0.0, 0.0]])
+        config = AlgorithmConfig(advantage=advantage, kl_penalty_fn="k1", kl_coef=0.5)
+        shaping.estimate_advantages(batch, config, Moments(), 9)
+        return batch.advantages[0].tolist()
+
+    assert penalised("remax") == [-2, -1] and penalised("rloo") == [-3, -3]
+
+
+def test_the_reward_of_a_masked_reply_still_counts_for_the_turns_before_it():
+    batch = Batch.of([played := episode((1, 0), (2, 1))])
+    played.turns[1].stop = "length"
+    shaping.estimate_advantages(batch, AlgorithmConfig(advantage="remax", mask_truncated=True), Moments(), 2)
+    assert batch.advantages.tolist() == [[1, 0, 0]]

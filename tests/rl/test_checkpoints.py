@@ -6,12 +6,13 @@ import resource
 import shutil
 import signal
 import time
+from types import SimpleNamespace
 
 import pytest
 import tiny
 import torch
 import training
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save
 from training import WORDS, Repeat, chat, lines, weights
 
 from turngym.envs import UsageError
@@ -86,7 +87,7 @@ def test_what_was_logged_after_the_last_checkpoint_is_played_again_not_doubled(t
     with pytest.raises(ZeroDivisionError):
         trainer(tmp_path / "parts", **settings).learn(log_fn=crash)
     with open(tmp_path / "parts/metrics.jsonl", "a") as file:
-        file.write('{"step": 4, "rew')
+        file.write('\0\0\0\n{"step": 4, "rew')
     trainer(tmp_path / "parts", **settings).learn()
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
 
@@ -168,6 +169,55 @@ def test_a_full_disk_keeps_the_last_checkpoint(tmp_path):
     assert [path.name for path in (tmp_path / "parts/checkpoints").iterdir()] == ["step-000002"]
     trainer(tmp_path / "parts", steps=3, keep_checkpoints=1).learn()
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
+
+
+def test_a_folder_that_cannot_take_a_checkpoint_is_refused_before_any_step(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    with pytest.raises(UsageError, match=r"cannot write to .*file is read-only, or no folder"):
+        trainer(tmp_path / "file/run", model="./absent")
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=100_000))
+    with pytest.raises(UsageError, match="a checkpoint takes"):
+        trainer(tmp_path / "full").learn()
+    assert not (tmp_path / "full").exists() and trainer(tmp_path / "small", lora={"r": 1}).learn()
+
+
+@pytest.mark.parametrize("name", ["ppo", "lora"])
+def test_a_damaged_checkpoint_is_named_and_the_one_before_still_resumes(tmp_path, name):
+    trainer(tmp_path, steps=2, save_interval=1, **RUNS[name]).learn()
+    newest, made = tmp_path / "checkpoints/step-000002", trainer(tmp_path, steps=3, **RUNS[name])
+    damage = [(file, file.read_bytes()[:50]) for file in [*newest.glob("*.safetensors"), newest / "state.json"]]
+    (weights_file,) = newest.glob("*model.safetensors")
+    damage += [(weights_file, save(dict([*load_file(weights_file).items()][1:]), {"format": "pt"}))]
+    damage += [(newest / "state.json", b'{"format": 1, "step": "two"}')]
+    for file, damaged in damage:
+        whole = file.read_bytes()
+        file.unlink()  # so that model/, which links to it, stays whole
+        file.write_bytes(damaged)
+        with pytest.raises(UsageError, match=r"step-000002 is damaged.*move it away to resume from the one before"):
+            made.load()
+        file.write_bytes(whole)
+    newest.rename(newest.with_name("step-000002 broken 1"))
+    with pytest.raises(UsageError, match=r"has reached step 2.*model"):
+        trainer(tmp_path, steps=3, **RUNS[name]).learn()
+    shutil.rmtree(tmp_path / "model")
+    assert [line["step"] for line in trainer(tmp_path, steps=3, **RUNS[name]).learn()] == [1, 2, 3]
+
+
+def test_everyone_who_may_read_a_run_may_read_its_weights(tmp_path):
+    trainer(tmp_path, steps=1, algorithm="ppo", groups=4).learn()
+    modes = {file.stat().st_mode for file in [*tmp_path.rglob("*.safetensors"), tmp_path / "metrics.jsonl"]}
+    assert len(modes) == 1
+
+
+def test_a_run_does_not_resume_on_another_number_of_tasks(tmp_path):
+    file = tmp_path / "tasks.jsonl"
+    file.write_text('"a"\n' * 40)
+    trainer(tmp_path / "run", tasks=file, steps=1).learn()
+    file.write_text('"b"\n' * 40)
+    assert trainer(tmp_path / "run", tasks=file).progress.step == 1
+    file.write_text('"a"\n' * 41)
+    with pytest.raises(UsageError, match="on 40 tasks, and there are now 41"):
+        trainer(tmp_path / "run", tasks=file)
 
 
 def contents(folder):

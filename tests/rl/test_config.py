@@ -4,7 +4,9 @@ import pytest
 
 from turngym.envs import UsageError
 from turngym.rl import Algorithm, TrainConfig, read_settings, register_algorithm
+from turngym.rl.config_files import merged
 from turngym.rl.registry import ALGORITHMS
+from turngym.rl.run_folder import RunFolder
 
 ROOT = Path(__file__).parents[2]
 
@@ -25,6 +27,18 @@ ROOT = Path(__file__).parents[2]
         ({"algorithm": "mix"}, "mix needs `data`"),
         ({"algorithm": {"sft_warmup_steps": 2}}, "needs algorithm.sft_warmup_dataset"),
         ({"algorithm": {"advantage": "gae"}}, "needs a value head"),
+        ({"algorithm": {"beta": 0.04}}, "grpo would ignore algorithm.beta; the weight of a KL term is kl_coef"),
+        ({"algorithm": {"gamma": 0.9}}, "would ignore algorithm.gamma"),
+        ({"algorithm": {"epsilon": 0.2}}, "clip_range_low"),
+        ({"algorithm": {"kl_coef": 0.1, "kl_loss_fn": "none"}}, "would ignore algorithm.kl_coef"),
+        ({"algorithm": {"name": "sft", "kl_penalty_fn": "k1"}}, "would ignore algorithm.kl_penalty_fn"),
+        ({"algorithm": {"name": "sft", "advantage": "grpo"}}, "no advantages"),
+        ({"algorithm": {"advantage": "remax"}}, "needs the sample strategy remax"),
+        ({"algorithm": {"advantage": "none"}}, "the loss ppo needs an advantage"),
+        ({"algorithm": {"loss": "sft"}}, "would ignore an advantage"),
+        ({"algorithm": {"name": "sft", "loss": "dpo"}}, "needs pairs"),
+        ({"algorithm": {"sample_strategy": "mix"}, "data": "x.jsonl"}, "need each other"),
+        ({"algorithm": "remax", "buffer": {"replay": 1}}, "no use for buffer.replay"),
         ({"algorithm": "dpo", "group_size": 8}, "one pair"),
         ({"env": "E", "reward": "exact"}, "set one of the two"),
     ],
@@ -63,6 +77,16 @@ def test_defaults_follow_the_algorithm_and_the_users_values_win():
 def test_a_kl_setting_turns_on_exactly_one_term(given, terms):
     algorithm = TrainConfig(model="m", algorithm=given).algorithm
     assert (algorithm.kl_loss_fn, algorithm.kl_penalty_fn) == terms
+
+
+def test_a_runs_own_settings_yield_to_another_algorithm_or_a_kl_term(tmp_path):
+    RunFolder(TrainConfig(model="m", algorithm={"entropy_coef": 0.1}, output_dir=tmp_path)).claim()
+    dapo, held = (
+        TrainConfig(**merged(read_settings(tmp_path), {"algorithm": change})).algorithm
+        for change in ({"name": "dapo"}, {"kl_coef": 0.1})
+    )
+    assert (dapo.sample_strategy, dapo.clip_range_high, dapo.entropy_coef) == ("dapo", 0.28, 0.1)
+    assert held.use_reference
 
 
 def test_the_flags_of_the_records():

@@ -4,6 +4,7 @@ import html
 import io
 import json
 import re
+import shutil
 import subprocess
 import sys
 
@@ -125,6 +126,7 @@ def test_tensorboard_reads_back_the_metrics_of_a_run_that_crashed_and_resumed(tm
 
     with pytest.raises(RuntimeError, match="crash"):
         tracked(tmp_path, "tensorboard", crash=True)
+    shutil.rmtree(tmp_path / "checkpoints/step-000003")  # as if it had been killed before it could save
     logged = tracked(tmp_path, "tensorboard")
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     assert {

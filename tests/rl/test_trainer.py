@@ -80,6 +80,13 @@ def test_later_minibatches_and_epochs_are_compared_with_the_policy_that_sampled(
     assert (seen[-1][0].logprobs - seen[-1][1].old_logprobs).abs().max() > 0.01
 
 
+def test_the_gap_leaves_out_rows_that_were_first_scored_after_an_update(tmp_path):
+    """Most of these minibatches have no advantage, and score a row only so that momentum gets its step."""
+    settings = {"env_args": {"choices": True}, "groups": 12, "group_size": 2, "optimizer": {"lr": 0.05}}
+    (stats,) = training.trainer(tmp_path, algorithm={"minibatch_size": 1}, steps=1, **settings).learn()
+    assert 0 < stats["groups/mixed"] < 1 and stats["logprob_gap"] < 1e-5
+
+
 def test_fresh_episodes_are_scored_once(tmp_path):
     trainer = training.trainer(tmp_path, env=Wordy, steps=1)
     scored, scorer = [], trainer.learner.scorer
@@ -245,6 +252,12 @@ def test_stale_episodes_get_importance_weights(tmp_path):
     torch.testing.assert_close(gradient("capped", -1, -math.log(4)), fresh * 2, atol=1e-6, rtol=1e-3)
 
 
+def test_episodes_of_another_temperature_cannot_be_pushed(tmp_path):
+    greedy = training.trainer(tmp_path).preview(1)
+    with pytest.raises(UsageError, match="played at temperature 1"):
+        training.trainer(tmp_path).push_to_store(greedy)
+
+
 def test_the_kl_coefficient_follows_its_target(tmp_path):
     algorithm = {"name": "ppo", "kl_coef": 0.1, "kl_target": 1e-9, "kl_horizon": 8}
     stats = training.trainer(tmp_path, env=Wordy, algorithm=algorithm, groups=8, steps=3).learn()
@@ -303,7 +316,8 @@ def test_parts_register_by_name_and_only_once(tmp_path):
         def experience(self, step):
             return super().experience(step)[::2]
 
-    _, ((_, batch),) = watch(tmp_path, {"advantage": "constant", "sample_strategy": "halved"})
-    assert batch.advantages[:, 0].tolist() == [2] * 16
+    warm_up = {"sft_warmup_steps": 1, "sft_warmup_dataset": CHATS}
+    stats, ((_, batch),) = watch(tmp_path, {"advantage": "constant", "sample_strategy": "halved", **warm_up}, steps=2)
+    assert batch.advantages[:, 0].tolist() == [2] * 16 and "reward/mean" not in stats[0]
     with pytest.raises(UsageError, match="already registered"):
         register_advantage("grpo")(constant)

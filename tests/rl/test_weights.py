@@ -3,15 +3,17 @@ import pytest
 import tiny
 import torch
 import training
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from turngym.agents import load_agent
 from turngym.envs import UsageError
 from turngym.rl import Batch, TrainConfig, Trainer, heads
 
 PLAY = {"env_args": {"choices": True}, "optimizer": {"lr": 0.01}}
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
 def test_lora_trains_only_adapters_and_its_model_opens_in_peft(tmp_path, family):
     base = tiny.folder(tmp_path / "base", family, training.tokenizer())
     trainer = training.trainer(tmp_path / "run", model=base, lora={"r": 2}, **PLAY)
@@ -31,6 +33,49 @@ def test_frozen_weights_have_no_float32_copy_and_saved_adapters_train_on(tmp_pat
         kinds = {("lora_" in key, p.requires_grad, p.dtype) for key, p in trainer.agent.model.named_parameters()}
         assert kinds == {(True, True, torch.float32), (False, False, torch.bfloat16)}
         assert trainer.learn()[-1]["grad_norm"] > 0
+    assert TrainConfig(model=tmp_path / "first/model").optimizer.lr == 1e-5
+    with pytest.raises(UsageError, match="their rank is 2"):
+        training.trainer(tmp_path / "third", model=tmp_path / "first/model", lora={"r": 4})
+
+
+def test_adapters_on_a_relative_folder_open_from_anywhere_and_only_if_they_are_whole(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    training.trainer("run", model=tiny.folder("base", tokenizer=training.tokenizer()), lora={"r": 2}, steps=1).learn()
+    monkeypatch.chdir("run")
+    assert load_agent("model").model.active_peft_config.r == 2
+    file = "model/adapter_model.safetensors"
+    save_file(dict([*load_file(file).items()][1:]), file)
+    with pytest.raises(UsageError, match="missing adapter keys"):
+        load_agent("model")
+
+
+def test_a_folder_that_lacks_weights_is_refused_and_not_filled_with_random_ones(tmp_path):
+    tiny.model().model.save_pretrained(tmp_path)
+    with pytest.raises(UsageError, match=r"lacks 1 of a LlamaForCausalLM's weights, such as lm_head\.weight"):
+        load_agent(tmp_path, tiny.tokenizer())
+
+
+def test_an_adapter_that_would_be_left_out_is_refused():
+    prompted = peft.get_peft_model(tiny.model(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    with pytest.raises(UsageError, match="add to the prompt"):
+        load_agent(prompted, tiny.tokenizer())
+
+
+def test_a_live_model_that_could_not_be_saved_is_refused_at_the_start(tmp_path):
+    model = tiny.model("llama", training.tokenizer())
+    model.generation_config.temperature = 0.5
+    with pytest.raises(UsageError, match=r"(?s)could not be saved.*temperature"):
+        training.trainer(tmp_path, model=model)
+    adapted = training.trainer(tmp_path, model=model, lora={"r": 2}).agent.model
+    with pytest.raises(UsageError, match="earlier Trainer"):
+        training.trainer(tmp_path, model=model, lora={"r": 2})
+    assert training.trainer(tmp_path, model=adapted, lora={"r": 2}, steps=1, **PLAY).learn()[0]["grad_norm"] > 0
+
+
+def test_small_updates_above_a_frozen_bfloat16_trunk_are_not_lost_when_the_model_is_opened(tmp_path):
+    model = tiny.model("llama", training.tokenizer()).bfloat16()
+    training.trainer(tmp_path, model=model, dtype="bfloat16", algorithm={"num_layers_unfrozen": 1}, steps=1).learn()
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "model").model.norm.weight.dtype == torch.float32
 
 
 @pytest.mark.parametrize(
@@ -75,7 +120,7 @@ def test_a_run_that_cannot_fit_is_refused_before_any_weight_is_read(tmp_path):
     with pytest.raises(UsageError, match=r"does not fit.*GiB free; train adapters with --lora"):
         Trainer(TrainConfig(model=tmp_path, env=training.Repeat))
     with pytest.raises(UsageError, match=r"lora\.target_modules.*q_prj"):
-        Trainer(TrainConfig(model=tmp_path, env=training.Repeat, lora={"target_modules": ["q_prj"]}))
+        Trainer(TrainConfig(model=tmp_path, env=training.Repeat, lora={"target_modules": ["v_proj", "q_prj"]}))
 
 
 def test_q_heads_in_chunks_equal_those_in_one_piece(monkeypatch):
