@@ -50,7 +50,8 @@ class TokenAgent:
         reserved = (choices.longest if choices else 0) + (len(chat.encode(marker)) if marker else 0)
         limit = min(request.max_context, self.max_context or request.max_context) - reserved
         self._bring_up_to_date(request, limit if choices and not marker else limit - 1)
-        room, context = min(request.max_tokens, limit - len(transcript.sequences[-1].tokens)), transcript.text
+        read, context = len(transcript.sequences[-1].tokens), transcript.text
+        room = min(request.max_tokens, limit - read)
 
         if choices:
             lead = await self._write_up_to(marker, request, room) if marker else ""
@@ -66,7 +67,7 @@ class TokenAgent:
             text = request.messages[-1]["content"] + text
         if goes_on or not chat.template.exists:
             message = assistant_message(text)
-        action.usage = draft.start, len(draft.reply)
+        action.usage = read, len(draft.tokens) - read
         return Reply(action, message, text)
 
     def _bring_up_to_date(self, request: Request, most: int) -> None:

@@ -10,13 +10,13 @@ from .contract import Observation, Step
 from .errors import EnvError, UsageError
 from .values import snapshot
 
-_LONGEST_TEXT = 65_536
+LONGEST_TEXT = 65_536
 """Characters in a choice, a marker or a stop sequence. They are tokenised before it is known whether they fit."""
-_TEXTS = f"strings of at most {_LONGEST_TEXT:,} characters"
+_TEXTS = f"strings of at most {LONGEST_TEXT:,} characters"
 
 
 def _is_text(value: Any) -> bool:
-    return isinstance(value, str) and len(value) <= _LONGEST_TEXT
+    return isinstance(value, str) and len(value) <= LONGEST_TEXT
 
 
 def _is_list(value: Any, holds: Callable[[Any], bool]) -> bool:
@@ -48,7 +48,7 @@ _STEERING: dict[str, tuple[Callable[[Any], bool], str]] = {
     "tools": (lambda value: _is_list(value, _is_function), "a list of function schemas"),
     "stop_sequences": (lambda value: _is_list(value, _is_text), f"a list of {_TEXTS}"),
     "choices": (lambda value: _is_list(value, _is_text) and bool(value), f"a list of one or more {_TEXTS}"),
-    "choices_after": (_is_text, f"a string of at most {_LONGEST_TEXT:,} characters"),
+    "choices_after": (_is_text, f"a string of at most {LONGEST_TEXT:,} characters"),
     "max_tokens": (lambda value: isinstance(value, Integral) and int(value) >= 1, "a whole number of at least 1"),
     "success": (_is_flag, "a boolean"),
 }

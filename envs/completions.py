@@ -8,10 +8,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, PositiveInt, field_validator
 
+from .checks import LONGEST_TEXT
 from .contract import Action, Message
 from .serving import Content
 
-_Text = Annotated[str, Field(min_length=1)]
+_Choice = Annotated[str, Field(max_length=LONGEST_TEXT)]
+_Text = Annotated[_Choice, Field(min_length=1)]
 
 
 class _Function(BaseModel):
@@ -64,7 +66,7 @@ class ChatRequest(BaseModel):
     response_format: dict[str, Any] | None = None
     stream: bool | None = None
     stream_options: dict[str, Any] | None = None
-    choices: list[str] | None = Field(default=None, min_length=1)
+    choices: list[_Choice] | None = Field(default=None, min_length=1)
     choices_after: _Text | None = None
 
     @field_validator("response_format")

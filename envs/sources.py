@@ -113,6 +113,7 @@ def _from_spec(name: str, spec: EnvSpec, arguments: dict[str, Any]) -> Source:
 
 def _construct_registered(factory: Callable[..., Any], arguments: dict[str, Any], spec: EnvSpec, as_text: Any) -> Any:
     env: Any = factory(**snapshot(arguments))
+    getattr(env, "unwrapped", env).spec = spec
     for wrapper in spec.additional_wrappers:
         env = load_object(wrapper.entry_point)(env=env, **(wrapper.kwargs or {}))
     return env if as_text is None else AsText(env, **as_text)

@@ -13,7 +13,7 @@ from .background import settle
 from .bounded import bounded
 from .errors import EnvError, UsageError
 from .loading import load_object, require, suggestion
-from .rewards import final_answer
+from .rewards import final_answer, math
 
 Result = tuple[str, float, bool, bool, dict[str, Any]]
 
@@ -33,7 +33,10 @@ class Gem(gymnasium.Env):
         spec = _registered("GEM", name, self._gem.envs.registration.ENV_REGISTRY)
         if "code_env" in str(spec.entry_point) and arguments.get("sandbox_type") != "bwrap":
             raise UsageError(f"gem:{name} runs the model's code: set env_args = {{sandbox_type = 'bwrap'}}")
-        self.name, self.arguments = name, arguments
+        # GEM's own grader forks this process for each instance, passes the answer to `eval`, and pays 0 after a
+        # second, however busy the machine is.
+        self._is_math = "envs.math_" in str(spec.entry_point)
+        self.name, self.arguments = name, arguments | ({"use_mp": False} if self._is_math else {})
         self.game: Any = None
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[str, dict[str, Any]]:
@@ -49,6 +52,9 @@ class Gem(gymnasium.Env):
         return _with_suffix(text, info), info
 
     def step(self, action: str) -> Result:
+        if self._is_math:
+            reward = math(action, {"answer": self.game.answer}) if "\\boxed{" in action else 0.0
+            return "", reward, True, False, {"success": reward >= 1}
         text, reward, terminated, truncated, info = self.game.step(str(action))
         return text if terminated or truncated else _with_suffix(text, info), reward, terminated, truncated, info
 

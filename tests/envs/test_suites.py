@@ -3,11 +3,13 @@
 import contextlib
 import json
 import logging
+import multiprocessing
 import re
 import socket
 import threading
 import time
 
+import datasets
 import pytest
 import tiny
 from playing import play_all
@@ -45,6 +47,13 @@ def test_gem_shows_its_suffix_and_pays_for_a_win():
     text, _ = env.reset(seed=0)
     assert "within 9 turns" in text and text.endswith("Enter your next guess.")
     assert env.step(f"\\boxed{{{env.game.game_number}}}")[1:3] == (1, True)
+
+
+def test_gem_math_is_graded_without_a_fork_of_the_player():
+    rows = datasets.Dataset.from_list([{"problem": "Half of one?", "answer": "\\frac{1}{2}"}])
+    env = Gem("math:GSM8K", dataset=rows)
+    assert env.reset(seed=0)[0] == "Half of one?" and not multiprocessing.active_children()
+    assert [env.step(reply)[1] for reply in ("So \\boxed{0.5}.", "\\boxed{2}", "0.5")] == [1, 0, 0]
 
 
 def test_textarena_shows_only_what_is_new():
