@@ -138,9 +138,7 @@ def _import_libraries(config: RolloutConfig) -> None:
 
     Their objects never die, and walking them again and again would take a fifth of a short command's time.
     """
-    if is_api(config.model):
-        return
-    if "transformers.modeling_layers" not in sys.modules:
+    if not is_api(config.model) and "transformers.modeling_layers" not in sys.modules:
         gc.disable()
         try:
             importlib.import_module("transformers.modeling_layers")
@@ -149,9 +147,6 @@ def _import_libraries(config: RolloutConfig) -> None:
             gc.freeze()
             gc.enable()
         atexit.register(gc.unfreeze)  # Or Triton's bindings report their objects as leaked.
-    from transformers.utils import logging
-
-    logging.disable_progress_bar()  # It would be drawn even into a pipe.
 
 
 def _start(config: RolloutConfig, agent: Any, label: str) -> Path:
