@@ -15,8 +15,8 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 ROOT = Path(__file__).parent.parent
 GAME = f"{ROOT}/examples/guess_number.py:GuessNumber"
-LEARNED = 0.55
-"""Three guesses at random win 0.37 of the games, and three different ones 0.43. More takes following the hints."""
+LEARNED = 0.9
+"""Three guesses at random win 0.37 of the games. Any plan but bisection wins 6 in 7 at most."""
 
 _LINES = ["Guess my number, from 1 to 7.".replace(" ", "Ġ"), "Higher.", "Lower."]
 _TERSE = "{% for m in messages %}{{ m.content }}{% if m.role == 'assistant' %}<|im_end|>{% endif %}{% endfor %}"
@@ -33,8 +33,8 @@ def tokenizer():
 
 def model_folder(path, tied=False):
     """Heads are 32 wide, the least that vLLM serves."""
-    shape = {"hidden_size": 64, "num_attention_heads": 2, "max_position_embeddings": 256}
-    return tiny.folder(path, "llama", tokenizer(), tie_word_embeddings=tied, initializer_range=0.2, **shape)
+    shape = {"hidden_size": 128, "intermediate_size": 128, "num_key_value_heads": 4, "max_position_embeddings": 256}
+    return tiny.folder(path, "llama", tokenizer(), tie_word_embeddings=tied, initializer_range=0.1, **shape)
 
 
 def settings(model, folder, **changes):
@@ -43,15 +43,15 @@ def settings(model, folder, **changes):
         "model": model,
         "env": GAME,
         "output_dir": str(folder),
-        "steps": 16,
-        "groups": 128,
+        "steps": 40,
+        "groups": 512,
         "group_size": 1,
         "dtype": "float32",
         "device": "cpu",
         "eval_interval": 0,
         "interaction": {"max_turns": 3},
-        "algorithm": {"name": "rebn", "entropy_coef": 0.03},
-        "optimizer": {"lr": 2e-3},
+        "algorithm": {"name": "rebn", "entropy_coef": 0.13, "gamma": 0.8, "minibatch_size": 64},
+        "optimizer": {"lr": 5e-4, "schedule": "linear", "min_lr": 1e-4},
     } | changes
 
 
@@ -99,6 +99,6 @@ def turngym(*arguments):
     return sys.executable, "-m", "turngym.cli", *arguments
 
 
-def torchrun(*arguments):
+def torchrun(*arguments, ranks=2):
     address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-    return sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, *address, *arguments
+    return sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks, *address, *arguments

@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -17,11 +18,14 @@ from turngym.interactions import read_episodes
 from turngym.rl.ranks import Ranks
 
 PAIRS = [{"chosen": chat(word, word), "rejected": chat(word, "again")} for word in WORDS]
+WIDE = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
+"""Wide enough for the CPU's kernels."""
 CASES = {
+    "wide": {"shape": WIDE, "algorithm": {"kl_coef": 0.1}},
     "grpo": {"token_budget": 24, "eval_interval": 1, "eval": {"groups": 4}},
     "idle_rank": {"groups": 1, "shape": {"tie_word_embeddings": True}},
     "ppo": {"algorithm": {"name": "ppo", "minibatch_size": 3, "num_layers_unfrozen": 1}, "groups": 7},
-    "lora": {"lora": {"r": 3}, "algorithm": {"kl_coef": 0.1}, "family": "gpt2"},
+    "lora": {"lora": {"r": 2}, "algorithm": {"kl_coef": 0.1}, "family": "gpt2"},
     "dpo": {"algorithm": "dpo", "data": PAIRS, "env": None, "env_args": {}, "groups": 3},
     "ilql": {"algorithm": "ilql", "data": [{"messages": chat(w, w), "reward": len(w)} for w in WORDS], "groups": 3},
     "ahead": {"sync_offset": 1, "algorithm": "dapo", "group_size": 4, "steps": 3},
@@ -34,18 +38,25 @@ def learn(folder, case, **changes):
     return trainer(folder, **common | CASES[case] | changes).learn()
 
 
-def on_ranks(folder):
-    folder = Path(folder)
+def on_three_ranks(folder):
+    """The rows of a weight do not divide evenly among three, and an adapter has fewer."""
+    for run in sorted(folder.iterdir()):
+        case, shard = run.name.split("-")
+        learn(run, case, shard=shard == "True", steps=3)
+
+
+def on_two_ranks(folder):
     for shard in False, True:
         for case in CASES:
             learn(folder / f"{case}-{shard}", case, shard=shard)
+        learn(folder / f"bfloat16-{shard}", "wide", shard=shard, dtype="bfloat16")
     for case in "ppo", "lora":
         learn(folder / f"{case}-from-one", case, shard=True, steps=3)
         learn(folder / f"{case}-to-one", case, shard=True, steps=1)
 
 
-def torchrun(*arguments, log):
-    with running(*scaling.torchrun(*arguments), log=log) as process:
+def torchrun(*arguments, log, ranks=2):
+    with running(*scaling.torchrun(*arguments, ranks=ranks), log=log) as process:
         return process.wait(900)
 
 
@@ -55,6 +66,10 @@ def runs(tmp_path_factory):
     for case in "ppo", "lora":
         learn(folder / f"{case}-from-one", case, steps=1)
     assert torchrun(__file__, folder, log=folder / "log") == 0, (folder / "log").read_text()
+    for case in "ppo", "lora":
+        for shard in False, True:
+            shutil.copytree(folder / f"{case}-to-one", folder / f"three/{case}-{shard}")
+    assert torchrun(__file__, folder / "three", log=folder / "log", ranks=3) == 0, (folder / "log").read_text()
     return folder
 
 
@@ -81,13 +96,22 @@ def test_two_ranks_give_the_weights_and_the_logs_of_one(runs, tmp_path, case):
 
 
 @pytest.mark.slow
+def test_in_bfloat16_two_ranks_have_the_gradient_of_one(runs, tmp_path):
+    expected, _ = learn(tmp_path, "wide", dtype="bfloat16")
+    for shard in False, True:
+        first, second = lines(runs / f"bfloat16-{shard}/metrics.jsonl")
+        assert first["grad_norm"] == pytest.approx(expected["grad_norm"], rel=0.02)
+        assert second["logprob_gap"] < 0.02
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["ppo", "lora"])
 def test_a_checkpoint_resumes_on_another_number_of_ranks(runs, tmp_path, case):
     assert (runs / f"{case}-to-one/checkpoints/step-000001/optimizer-00001.safetensors").exists()
     learn(tmp_path, case, steps=3)
     learn(runs / f"{case}-to-one", case, steps=3)
-    assert_same_weights(runs / f"{case}-to-one", tmp_path)
-    assert_same_weights(runs / f"{case}-from-one", tmp_path)
+    for run in f"{case}-to-one", f"{case}-from-one", f"three/{case}-False", f"three/{case}-True":
+        assert_same_weights(runs / run, tmp_path)
 
 
 class Fatal(Repeat):
@@ -137,4 +161,4 @@ def test_every_group_goes_to_one_rank_and_loads_differ_by_less_than_the_largest(
 
 
 if __name__ == "__main__":
-    on_ranks(sys.argv[1])
+    (on_two_ranks if os.environ["WORLD_SIZE"] == "2" else on_three_ranks)(Path(sys.argv[1]))
