@@ -23,22 +23,16 @@ from .types import ContextFullError, Reply, Request, assistant_message, is_open
 PREFIX = "openai:"
 _OPENAI = "https://api.openai.com/v1"
 _ATTEMPTS = 6
-_LONGEST_PAUSE = 600
+_LONGEST_WAIT = 600
+"""Seconds, for an answer or between attempts."""
 _TOO_LONG = re.compile(r"context[ _](length|window|size)", re.IGNORECASE)
 
 
 class ApiAgent:
     """Plays through `base_url`, with at most `max_requests` requests at a time."""
 
-    def __init__(
-        self,
-        name: str,
-        base_url: str | None = None,
-        api_key_env: str | None = None,
-        max_requests: int = 32,
-        timeout: float = 600,
-    ) -> None:
-        self.name, self.max_requests, self.timeout = name.removeprefix(PREFIX), max_requests, timeout
+    def __init__(self, name: str, base_url: str | None, api_key_env: str | None, max_requests: int) -> None:
+        self.name, self.max_requests = name.removeprefix(PREFIX), max_requests
         self.path = checked_address(base_url or _OPENAI, "base_url")
         # OpenAI's key goes to OpenAI only.
         self._key_name = api_key_env or ("OPENAI_API_KEY" if self.path == _OPENAI else None)
@@ -94,7 +88,7 @@ class ApiAgent:
             await asyncio.sleep(pause)
             pause = 2**attempt * (0.5 + random.SystemRandom().random() / 2)
             try:
-                async with httpx.AsyncClient(**client_options(self.timeout, self._key)) as client:
+                async with httpx.AsyncClient(**client_options(_LONGEST_WAIT, self._key)) as client:
                     response = await client.post(f"{self.path}/chat/completions", **sent)
             except httpx.RequestError as error:
                 problem = self._quoted(repr(error))
@@ -110,7 +104,7 @@ class ApiAgent:
             if status == 400 and _TOO_LONG.search(response.text):
                 raise ContextFullError
             pause = _retry_after(response, pause)
-            if (status < 500 and status not in (408, 409, 429)) or pause > _LONGEST_PAUSE:
+            if (status < 500 and status not in (408, 409, 429)) or pause > _LONGEST_WAIT:
                 break
         raise EnvError(f"{self.name} at {self.path} gave no reply: {problem}")
 
