@@ -7,10 +7,10 @@ import importlib
 import json
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..agents.api import is_api
-from ..envs import EnvError, UsageError, name_of
+from ..envs import EnvError, name_of
 from ..interactions import Summary
 from ..rl.config import RolloutConfig, TrainConfig
 from ..rl.config_files import merged, refuse_recorded_objects, without_training
@@ -18,16 +18,19 @@ from ..rl.evaluation import evaluator_for, load_policy
 from ..rl.observers import Printer, by_variant, headline
 from ..rl.play import Player, agent_for, check_sources
 from ..rl.registry import TRAINERS
-from ..rl.run_folder import RunFolder, make_folder, new_folder, require_unused, step_of
+from ..rl.run_folder import RunFolder, make_folder, new_folder, require_unused
+from ..rl.saved_runs import numbered, step_of
 from .display import counted, say, show_endings, show_game, show_typical_game
 from .flags import Values
 from .panel import Terminal
+
+if TYPE_CHECKING:
+    from ..rl.trainer import Trainer
 
 
 def train(settings: Values, flags: Values) -> None:
     """Train a model. Given a run's folder, or the same command with an output_dir, it resumes."""
     refuse_recorded_objects(merged(settings, flags))
-    _refuse_renamed_algorithm(settings, flags)
     config = TrainConfig(**merged(settings, flags))
     if config.mode == "bench":
         return _bench(config)
@@ -46,12 +49,13 @@ def train(settings: Values, flags: Values) -> None:
             again = "The same command" if config.output_dir else f"`turngym train {trainer.folder.path}`"
             say(f"Stopped. {again} resumes from {saved[-1]}.")
         raise
-    if not trainer.ranks.leads:
-        return None
+    if trainer.ranks.leads:
+        _show_outcome(trainer)
+
+
+def _show_outcome(trainer: "Trainer") -> None:
     path = trainer.folder.path
-    files = sorted(path.glob("episodes/*.jsonl"), key=step_of) or sorted(
-        path.glob("eval/episodes/*.jsonl"), key=step_of
-    )
+    files = numbered(path, "episodes", ".jsonl") or numbered(path, "eval/episodes", ".jsonl")
     for file in dict.fromkeys(files[:1] + files[-1:]):
         show_typical_game(file, f"A game from step {step_of(file)}")
     say()
@@ -59,17 +63,6 @@ def train(settings: Values, flags: Values) -> None:
     say(f"The model is in {path / 'model'}. `turngym view {path}` shows the run.")
     if (best := trainer.folder.best_checkpoint()) and step_of(best) != trainer.progress.step:
         say(f"{best} scored better, and opens as a model too.")
-
-
-def _refuse_renamed_algorithm(settings: Values, flags: Values) -> None:
-    """A run records every default of its algorithm, and those would win over the defaults of another."""
-    table, name = settings.get("algorithm"), flags.get("algorithm", {}).get("name")
-    is_resolved = isinstance(table, dict) and {"name", "advantage", "loss", "sample_strategy"} <= table.keys()
-    if name and table and is_resolved and name.lower() != table["name"]:
-        raise UsageError(
-            f"these settings spell out all of {table['name']}, so --algorithm {name} would change only its name; "
-            "start from your own settings file, or from a copy without [algorithm], groups and group_size"
-        )
 
 
 def _explore(config: TrainConfig) -> None:

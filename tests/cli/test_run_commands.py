@@ -136,7 +136,7 @@ def test_flags_take_lists_tables_and_switches(run):
         ("train project/run.toml --env none.py:Game", "no file none.py"),
         ("train project/run.toml --env project/game.py:Gam", "did you mean 'Game'"),
         ("train project/run.toml --tasks none.jsonl", "none.jsonl"),
-        ("train project/run.toml --output-dir project/game.py", "cannot make the folder"),
+        ("train project/run.toml --output-dir project/game.py", "cannot write to"),
         ("train project/run.toml --env project/game.py:Old", "terminated, truncated"),
         ("train project/run.toml --env project/game.py:Numeric", "observation"),
         ("rollout project/run.toml --env project/game.py:Old", "terminated, truncated"),
@@ -196,7 +196,8 @@ def test_a_copied_run_goes_on_in_the_copy(run):
     shutil.copytree("out", "copy")
     assert "resuming after step 2" in run("train copy --steps 3")[1]
     assert [len(lines(f"{folder}/metrics.jsonl")) for folder in ("out", "copy")] == [2, 3]
-    assert "would change only its name" in run("train out --algorithm ppo --output-dir new")[2]
+    run("train out --algorithm rloo --output-dir new")
+    assert tomllib.loads(Path("new/config.toml").read_text())["algorithm"]["advantage"] == "rloo"
 
 
 def test_a_flag_for_one_key_keeps_the_name_that_the_file_gave(run, model):
