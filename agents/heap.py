@@ -7,14 +7,14 @@ from functools import cache
 import psutil
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
-_SLACK = 1.5 * 2**30
-"""For libraries, and for what a backward pass holds beyond the forward pass."""
+_SLACK = 2**30
+"""For what a backward pass holds beyond the forward pass."""
 
 
 class _Usage(ctypes.Structure):
     """glibc's `struct mallinfo2`."""
 
-    _fields_ = (("before", ctypes.c_size_t * 7), ("in_use", ctypes.c_size_t), ("after", ctypes.c_size_t * 2))
+    _fields_ = tuple((name, ctypes.c_size_t) for name in ("size", *"abcdef", "in_use", *"gh"))
 
 
 class Heap:
@@ -34,7 +34,9 @@ class Heap:
         after a forward pass, when the activations are alive.
         """
         if self._libc and (training or _resident() > self._limit):
-            self._limit = max(self._limit, 1.15 * self._libc.mallinfo2().in_use + _SLACK)
+            usage = self._libc.mallinfo2()
+            outside = max(0, _resident() - usage.size)  # libraries, and weights mapped from their file
+            self._limit = max(self._limit, outside + 1.15 * usage.in_use + _SLACK)
             if _resident() > self._limit:
                 self._libc.malloc_trim(0)
                 self._limit = max(self._limit, _resident() + _SLACK / 2)

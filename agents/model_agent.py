@@ -54,7 +54,7 @@ class ModelAgent(TokenAgent):
     def path(self) -> str:
         """A line that says how the model is run."""
         how = "fast path" if self.fast else f"plain path, because {self.traits.why_plain}"
-        how += " with Triton kernels" if self.kernels else ""
+        how += " with Triton kernels" if self.kernels else " with Numba kernels" if self.traits.cpu_kernels else ""
         return f"{str(self.dtype).removeprefix('torch.')} on {self.device}, {how}"
 
     def network(self, model: Any = None, frozen: bool = False) -> Network:

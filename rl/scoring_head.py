@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ..agents.cpu import cpu_kernels
 from ..agents.network import Network, legal_columns
 
 
@@ -29,7 +30,7 @@ def head_scores(
     """The log-prob of each target after `states[node]` and, if asked, the entropy there.  [M, H], [N] -> [N, 1 or 2]"""
     kinds = {id(None): 0}
     kind = np.array([kinds.setdefault(id(tokens), len(kinds)) for tokens in legal])
-    fused = bool(network.kernels) and network.traits.rule.offset is None
+    fused = _head_kernel(network)
     place = np.where(kind == 0, np.arange(len(nodes)), nodes) if fused else nodes  # that kernel takes one target a row
     _, first, row_of = np.unique(kind * (place.max() + 1) + place, return_index=True, return_inverse=True)
 
@@ -50,11 +51,20 @@ def head_scores(
     return torch.cat(parts)[torch.from_numpy(order.argsort())]
 
 
+def _head_kernel(network: Network) -> Any:
+    """What gives log-probs and entropies from hidden states in one pass over the logits, if anything does."""
+    if network.traits.rule.offset is not None:
+        return None
+    if network.fused and cpu_kernels().head.serves(network):
+        return cpu_kernels().head.scores
+    return network.kernels and network.kernels.scores
+
+
 def _chunk_scores(
     network: Network,
     temperature: float,
     entropy: bool,
-    fused: bool,
+    fused: Any,
     hidden: Tensor,
     rows: Tensor,
     targets: Tensor,
@@ -62,7 +72,7 @@ def _chunk_scores(
 ) -> Tensor:
     """[R, H], the row of each target [N], targets [N], each row's legal tokens -> [N, 1 or 2]"""
     if fused and legal[0] is None:
-        return network.kernels.scores(network, hidden, targets, temperature)[:, : 1 + entropy]
+        return fused(network, hidden, targets, temperature)[:, : 1 + entropy]
     if legal[0] is not None:
         columns, forbidden = legal_columns(legal, hidden.device)
         logits = network.logits(hidden, columns).masked_fill(forbidden, -math.inf)

@@ -17,6 +17,8 @@ _GQA = _SMALL | {"num_key_value_heads": 2}
 FAMILIES = {
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4},
     "llama": _GQA,
+    "smollm3": _GQA | {"no_rope_layers": [1, 0]},
+    "qwen2": _GQA,
     "qwen3": _GQA | {"head_dim": 16},
     "gemma2": _GQA
     | {"head_dim": 8, "sliding_window": 6, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},

@@ -8,15 +8,15 @@ from typing import Any
 
 
 def cpu_kernels() -> Any:
-    """The modules `attention`, `layer` and `products`, if they run here. `TURNGYM_KERNELS=0` keeps to portable code."""
+    """This package's modules, if they run here. `TURNGYM_KERNELS=0` keeps to portable code."""
     return None if os.environ.get("TURNGYM_KERNELS") == "0" else _imported()
 
 
 @cache
 def _imported() -> Any:
     try:
-        from . import attention, layer, products
+        from . import attention, head, layer, products
     except Exception as error:  # a torch without GNU OpenMP's interface, as on Windows; no folder for Numba's cache
         warnings.warn(f"the CPU runs the slower, portable code: {type(error).__name__}: {error}", stacklevel=1)
         return None
-    return SimpleNamespace(attention=attention, layer=layer, products=products)
+    return SimpleNamespace(attention=attention, head=head, layer=layer, products=products)

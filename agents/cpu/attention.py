@@ -1,4 +1,4 @@
-"""Attention over a prefix tree, read from the pool in place and computed in float32.
+"""Attention over a prefix tree, read from the pool in place. Scores and sums are float32.
 
 Queries are put in prefix order and cut into *tiles*, with one query head in each lane of a vector. A tile lists the
 keys that any of its lanes sees, shared ones once, and holds one vector of scores for each. Softmax then never crosses
@@ -22,6 +22,7 @@ from .vectors import (
     LANES,
     ROWS,
     allocate,
+    copy_pair,
     exp,
     full,
     function,
@@ -31,12 +32,19 @@ from .vectors import (
     prefetch,
     release,
     scratch,
+    spaced,
     store,
+    store_pairs,
     zeros,
 )
 
+Lanes = tuple[Any, int, int]
+"""Where each lane's query lies in a tensor [T, heads, size]; how many lanes are in use; the size."""
+Keys = tuple[Any, int, int]
+"""A tile's slots, their number, and the distance between slots in the pool."""
+
 _CHUNK = 32
-"""Keys that are converted to float32 at a time."""
+"""Keys that are laid out, and fetched ahead, at a time."""
 _ROW, _POSITION, _PATH, _SHARED, _FIELDS = range(5)
 """A query token's row in the flat batch and its position; where its run's slots start in the list of all; and how many
 of those the run before it shares."""
@@ -77,7 +85,7 @@ def _list_keys(tile: int, tokens: Any, paths: Any, queries: int, group: int, win
 
 
 @function
-def _places(places: Any, tile: int, head: int, tokens: Any, queries: int, heads: int, group: int, size: int) -> int:
+def _find_lanes(places: Any, tile: int, head: int, tokens: Any, queries: int, heads: int, group: int, size: int) -> int:
     """Find each lane's query in a tensor [T, heads, size]. Gives the number of lanes in use."""
     used = min(LANES, queries - tile * LANES)
     for lane in range(used):
@@ -87,81 +95,91 @@ def _places(places: Any, tile: int, head: int, tokens: Any, queries: int, heads:
 
 
 @function
-def _read_lanes(rows: Any, columns: Any, source: Any, places: Any, used: int, size: int, scale: float) -> None:
-    """Each lane's row of the source, as `rows` [LANES, size] and as `columns` [size, LANES]."""
-    for lane in range(LANES):
-        for at in range(0, size, LANES):
-            store(rows + (lane * size + at), load(source + (places[lane] + at)) * scale if lane < used else full(0))
-    for at in range(size):
-        for lane in range(LANES):
-            columns[at * LANES + lane] = rows[lane * size + at]
+def _slot_offsets(slots: Any, stride: int) -> tuple[int, ...]:
+    a, b, c, d, e, f, g, h = slots[0], slots[1], slots[2], slots[3], slots[4], slots[5], slots[6], slots[7]
+    return a * stride, b * stride, c * stride, d * stride, e * stride, f * stride, g * stride, h * stride
 
 
 @function
-def _write_lanes(out: Any, columns: Any, places: Any, used: int, size: int, scale: float) -> None:
-    part = scratch(LANES, FLOAT)
+def _prefetch_rows(pool: Any, slots: Any, first: int, end: int, stride: int, size: int) -> None:
+    for key in range(first, end):
+        for at in range(0, size, LANES):
+            prefetch(pool + (slots[key] * stride + at))
+
+
+@function
+def _add_scores(scores: Any, source: Any, lanes: Lanes, pool: Any, keys: Keys, scale: float) -> None:
+    """[count, LANES] += scale * pool[slots] @ source[places].T"""
+    (places, used, size), (slots, count, stride) = lanes, keys
+    columns = scratch(size * LANES, source)
+    for at in range(0, size, 2):
+        for lane in range(LANES):
+            copy_pair(columns + (at * LANES + 2 * lane), source + (places[min(lane, used - 1)] + at))
+    for key in range(0, count, ROWS):
+        _prefetch_rows(pool, slots, key + _CHUNK, min(count, key + _CHUNK + ROWS), stride, size)
+        sums, offsets = zeros(), _slot_offsets(slots + key, stride)
+        for at in range(0, size, 2):
+            sums = outer(sums, pool + at, offsets, columns + at * LANES)
+        for i in range(ROWS):
+            at = scores + (key + i) * LANES
+            store(at, load(at) + sums[i] * scale)
+
+
+@function
+def _mix(out: Any, weights: Any, lanes: Lanes, pool: Any, keys: Keys) -> None:
+    """out[places] = [count, LANES].T @ pool[slots]"""
+    (places, used, size), (slots, count, stride) = lanes, keys
+    left, right = scratch(_CHUNK * size, pool), scratch(_CHUNK * LANES, pool)
+    columns, row = scratch(size * LANES, FLOAT), scratch(LANES, FLOAT)
+    _clear(columns, size)
+    for start in range(0, count, _CHUNK):
+        length = min(_CHUNK, count - start)
+        _prefetch_rows(pool, slots, start + _CHUNK, min(count, start + 2 * _CHUNK), stride, size)
+        for key in range(0, length, 2):
+            first, second = pool + slots[start + key] * stride, pool + slots[start + key + 1] * stride
+            for at in range(0, size, LANES):
+                store_pairs(left + (key * size + 2 * at), first + at, second + at)
+            weight = weights + (start + key) * LANES
+            store_pairs(right + key * LANES, load(weight), load(weight + LANES))
+        for at in range(0, size, ROWS):
+            sums = zeros()
+            for key in range(0, length, 2):
+                sums = outer(sums, left + (key * size + 2 * at), spaced(2), right + key * LANES)
+            for i in range(ROWS):
+                column = columns + (at + i) * LANES
+                store(column, load(column) + sums[i])
     for lane in range(used):
         for start in range(0, size, LANES):
             for at in range(LANES):
-                part[at] = columns[(start + at) * LANES + lane]
-            store(out + (places[lane] + start), load(part) * scale)
+                row[at] = columns[(start + at) * LANES + lane]
+            store(out + (places[lane] + start), load(row))
 
 
 @function
-def _gather(chunk: Any, pool: Any, slots: Any, start: int, count: int, stride: int, size: int) -> int:
-    """Convert the rows of a chunk of slots, and start to fetch the next. Gives their number."""
-    length = min(_CHUNK, count - start)
-    for key in range(length):
-        now, later = pool + slots[start + key] * stride, pool + slots[min(start + key + _CHUNK, count - 1)] * stride
+def _scatter(sink: Any, weights: Any, source: Any, lanes: Lanes, keys: Keys) -> None:
+    """sink[slots] += [count, LANES] @ source[places]"""
+    (places, used, size), (slots, count, _) = lanes, keys
+    left, right = scratch(ROWS * LANES, source), scratch(LANES * size, source)
+    for lane in range(0, used, 2):
         for at in range(0, size, LANES):
-            prefetch(later + at)
-            store(chunk + (key * size + at), load(now + at))
-    return length
-
-
-@function
-def _add_product(out: Any, left: Any, across: int, along: int, right: Any, rows: int, steps: int) -> None:
-    """Vectors `out[i] += sum(left[i * across + j * along] * right[j])`, for i below `rows` and j below `steps`."""
-    for row in range(0, rows, ROWS):
-        sums = zeros()
-        for step in range(steps):
-            sums = outer(sums, left + (row * across + step * along), across, right + step * LANES)
+            second = load(source + (places[lane + 1] + at)) if lane + 1 < used else full(0)
+            store_pairs(right + (lane * size + 2 * at), load(source + (places[lane] + at)), second)
+    for key in range(0, count, ROWS):
         for i in range(ROWS):
-            at = out + (row + i) * LANES
-            store(at, load(at) + sums[i])
-
-
-@function
-def _add_scores(scores: Any, columns: Any, pool: Any, slots: Any, count: int, stride: int, size: int) -> None:
-    """[count, LANES] += pool[slots] @ [size, LANES]"""
-    chunk = scratch(_CHUNK * size, FLOAT)
-    for start in range(0, count, _CHUNK):
-        length = _gather(chunk, pool, slots, start, count, stride, size)
-        _add_product(scores + start * LANES, chunk, size, 1, columns, length, size)
-
-
-@function
-def _mix(columns: Any, weights: Any, pool: Any, slots: Any, count: int, stride: int, size: int) -> None:
-    """[size, LANES] = pool[slots].T @ [count, LANES]"""
-    chunk = scratch(_CHUNK * size, FLOAT)
-    for at in range(size):
-        store(columns + at * LANES, full(0))
-    for start in range(0, count, _CHUNK):
-        length = _gather(chunk, pool, slots, start, count, stride, size)
-        _add_product(columns, chunk, 1, size, weights + start * LANES, size, length)
-
-
-@function
-def _scatter(pool: Any, weights: Any, rows: Any, slots: Any, count: int, stride: int, size: int) -> None:
-    """pool[slots] += [count, LANES] @ [LANES, size]"""
-    for start in range(0, count, ROWS):
-        for column in range(0, size, LANES):
+            store(left + i * LANES, load(weights + (key + i) * LANES))
+        for at in range(0, size, LANES):
             sums = zeros()
-            for lane in range(LANES):
-                sums = outer(sums, weights + (start * LANES + lane), LANES, rows + (lane * size + column))
+            for lane in range(0, used, 2):
+                sums = outer(sums, left + lane, spaced(LANES), right + (lane * size + 2 * at))
             for i in range(ROWS):
-                at = pool + (slots[start + i] * stride + column)
-                store(at, load(at) + sums[i])
+                target = sink + (slots[key + i] * size + at)
+                store(target, load(target) + sums[i])
+
+
+@function
+def _clear(vectors: Any, count: int) -> None:
+    for at in range(count):
+        store(vectors + at * LANES, full(0))
 
 
 @function
@@ -181,82 +199,47 @@ def _softmax(scores: Any, count: int) -> None:
 
 @Kernel
 def _forward(
-    index: int,
-    out: Any,
-    q: Any,
-    k: Any,
-    v: Any,
-    tokens: Any,
-    paths: Any,
-    queries: int,
-    heads: int,
-    group: int,
-    size: int,
-    window: int,
-    scale: float,
-) -> None:
+    index: int, out: Any, q: Any, k: Any, v: Any,
+    tokens: Any, paths: Any, queries: int, heads: int, group: int, size: int, window: int, scale: float,
+) -> None:  # fmt: skip
     """One tile, for one head of keys."""
-    (tile, head), stride = divmod(index, heads // group), heads // group * size
-    places, rows, columns = scratch(LANES, INDEX), scratch(LANES * size, FLOAT), scratch(size * LANES, FLOAT)
-    used = _places(places, tile, head, tokens, queries, heads, group, size)
+    (tile, head), places = divmod(index, heads // group), scratch(LANES, INDEX)
+    lanes = places, _find_lanes(places, tile, head, tokens, queries, heads, group, size), size
     slots, weights, count = _list_keys(tile, tokens, paths, queries, group, window)
-    _read_lanes(rows, columns, q, places, used, size, scale)
-    _add_scores(weights, columns, k + head * size, slots, count, stride, size)
+    keys = slots, count, heads // group * size
+    _add_scores(weights, q, lanes, k + head * size, keys, scale)
     _softmax(weights, count)
-    _mix(columns, weights, v + head * size, slots, count, stride, size)
-    _write_lanes(out, columns, places, used, size, FLOAT(1))
+    _mix(out, weights, lanes, v + head * size, keys)
     release(slots)
     release(weights)
 
 
 @Kernel
 def _backward(
-    index: int,
-    to_q: Any,
-    to_kv: Any,
-    to_out: Any,
-    q: Any,
-    k: Any,
-    v: Any,
-    length: int,
-    shares: int,
-    tokens: Any,
-    paths: Any,
-    queries: int,
-    heads: int,
-    group: int,
-    size: int,
-    window: int,
-    scale: float,
-) -> None:
+    index: int, to_q: Any, to_kv: Any, to_out: Any, q: Any, k: Any, v: Any, length: int, shares: int,
+    tokens: Any, paths: Any, queries: int, heads: int, group: int, size: int, window: int, scale: float,
+) -> None:  # fmt: skip
     """One of `shares` of the tiles, for one head of keys. It sums into its own [2, length, size] of `to_kv`."""
-    (share, head), stride = divmod(index, heads // group), heads // group * size
-    places, columns = scratch(LANES, INDEX), scratch(size * LANES, FLOAT)
-    q_rows, out_rows = scratch(LANES * size, FLOAT), scratch(LANES * size, FLOAT)
+    (share, head), places = divmod(index, heads // group), scratch(LANES, INDEX)
     k, v, to_k = k + head * size, v + head * size, to_kv + index * 2 * length * size
-    for at in range(0, 2 * length * size, LANES):
-        store(to_k + at, full(0))
+    _clear(to_k, 2 * length * size // LANES)
     for tile in range(share, (queries + LANES - 1) // LANES, shares):
-        used = _places(places, tile, head, tokens, queries, heads, group, size)
+        lanes = places, _find_lanes(places, tile, head, tokens, queries, heads, group, size), size
         slots, weights, count = _list_keys(tile, tokens, paths, queries, group, window)
-        _read_lanes(q_rows, columns, q, places, used, size, scale)
-        _add_scores(weights, columns, k, slots, count, stride, size)
+        keys = slots, count, heads // group * size
+        _add_scores(weights, q, lanes, k, keys, scale)
         _softmax(weights, count)
+        _scatter(to_k + length * size, weights, to_out, lanes, keys)
 
-        _read_lanes(out_rows, columns, to_out, places, used, size, FLOAT(1))
-        _scatter(to_k + length * size, weights, out_rows, slots, count, size, size)
         to_scores, mean = allocate(count, FLOAT), full(0)
-        for key in range(count):
-            store(to_scores + key * LANES, full(0))
-        _add_scores(to_scores, columns, v, slots, count, stride, size)
-        for key in range(count):
-            mean += load(weights + key * LANES) * load(to_scores + key * LANES)
-        for key in range(count):
-            store(to_scores + key * LANES, load(weights + key * LANES) * (load(to_scores + key * LANES) - mean))
-
-        _scatter(to_k, to_scores, q_rows, slots, count, size, size)
-        _mix(columns, to_scores, k, slots, count, stride, size)
-        _write_lanes(to_q, columns, places, used, size, scale)
+        _clear(to_scores, count)
+        _add_scores(to_scores, to_out, lanes, v, keys, scale)
+        for at in range(0, count * LANES, LANES):
+            mean += load(weights + at) * load(to_scores + at)
+        for at in range(0, count * LANES, LANES):
+            store(to_scores + at, load(weights + at) * (load(to_scores + at) - mean))
+        _scatter(to_k, to_scores, q, lanes, keys)
+        _mix(to_q, to_scores, lanes, k, keys)
         release(slots)
         release(weights)
         release(to_scores)

@@ -1,18 +1,19 @@
 """Runs kernels on torch's own OpenMP threads. A second team, such as Numba's, would spin on the same cores."""
 
 import ctypes
+import zlib
 from collections.abc import Callable
-from typing import Any
+from operator import attrgetter, itemgetter
+from pathlib import Path
+from typing import Any, cast
 
-import numba
 import torch
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 from torch import Tensor
 
-from .vectors import Pointer
+from .vectors import Pointer, intrinsic, jit
 
 _KINDS = {
     torch.float32: Pointer(types.float32),
@@ -21,8 +22,14 @@ _KINDS = {
     int: types.int64,
     float: types.float32,
 }
-_compiled = numba.njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+_dtype = attrgetter("dtype")
+_EDITION = zlib.crc32(Path(__file__).with_name("vectors.py").read_bytes())
 binding.add_symbol("GOMP_parallel", ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value)
+
+
+def _compiled(body: Callable[..., None]) -> Any:
+    body.__qualname__ += f"_{_EDITION}"  # which names its cache, since Numba watches only a function's own file
+    return jit(cache=True, nogil=True)(body)
 
 
 @intrinsic
@@ -32,7 +39,7 @@ def _in_parallel(_: Any, address: Any, count: Any, threads: Any, arguments: Any)
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
         address, count, threads, packed = values
         kinds, void, pointer = (types.int64, *arguments), ir.VoidType(), cgutils.voidptr_t
-        job = cgutils.make_anonymous_struct(builder, [count.type(0), count, address, packed])
+        job = cast(Any, cgutils.make_anonymous_struct(builder, [count.type(0), count, address, packed]))
 
         worker = ir.Function(builder.module, ir.FunctionType(void, [pointer]), "worker")
         worker.linkage = "internal"
@@ -61,32 +68,35 @@ def _in_parallel(_: Any, address: Any, count: Any, threads: Any, arguments: Any)
 
 @_compiled
 def _launch(address: int, count: int, threads: int, arguments: Any) -> None:
-    _in_parallel(address, count, threads, arguments)  # pyright: ignore[reportCallIssue]
+    _in_parallel(address, count, threads, arguments)
 
 
 class Kernel:
-    """`kernel(count, *arguments)` calls `body(index, *arguments)` for each index, with tensors as pointers.
+    """`kernel(count, *arguments)` calls `body(index, *arguments)` for each index.
 
-    It is compiled on first use for each set of dtypes, and Numba keeps the result on disk.
+    Parameters annotated `Any` take tensors, and see pointers. A kernel is compiled on first use for each set of dtypes,
+    and Numba keeps the result on disk.
     """
 
     def __init__(self, body: Callable[..., None]) -> None:
         self._body: Any = _compiled(body)
-        self._entries: dict[tuple[Any, ...], tuple[Callable, int]] = {}
+        self._kinds = list(body.__annotations__.values())[1:-1]
+        self._tensors = itemgetter(*(at for at, kind in enumerate(self._kinds) if kind is Any))
+        self._entries: dict[tuple[torch.dtype, ...], tuple[Callable, int]] = {}
 
     def __call__(self, count: int, *arguments: Tensor | int | float) -> None:
-        key = tuple([each.dtype if isinstance(each, Tensor) else type(each) for each in arguments])
-        launch, address = self._entries.get(key) or self._compile(key)
-        values = tuple([each.data_ptr() if isinstance(each, Tensor) else each for each in arguments])
-        launch(address, count, torch.get_num_threads() if count > 1 else 1, values)
+        dtypes = tuple(map(_dtype, self._tensors(arguments)))
+        launch, address = self._entries.get(dtypes) or self._compile(dtypes)
+        launch(address, count, torch.get_num_threads() if count > 1 else 1, arguments)
 
-    def _compile(self, key: tuple[Any, ...]) -> tuple[Callable, int]:
-        kinds = tuple(_KINDS[each] for each in key)
+    def _compile(self, dtypes: tuple[torch.dtype, ...]) -> tuple[Callable, int]:
+        left = iter(dtypes)
+        kinds = tuple(_KINDS[next(left) if kind is Any else kind] for kind in self._kinds)
         self._body.compile(signature := (types.int64, *kinds))
         body = self._body.overloads[signature]
         launch = _launch.compile((types.int64, types.int64, types.int64, types.Tuple(kinds)))
-        self._entries[key] = launch, body.library.get_pointer_to_function(body.fndesc.llvm_func_name)
-        return self._entries[key]
+        self._entries[dtypes] = launch, body.library.get_pointer_to_function(body.fndesc.llvm_func_name)
+        return self._entries[dtypes]
 
 
 class Operation(torch.autograd.Function):

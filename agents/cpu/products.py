@@ -17,7 +17,6 @@ from torch import Tensor
 from .launching import Kernel, Operation
 from .vectors import (
     FEATURES,
-    HALF,
     LANES,
     ROWS,
     copy_pair,
@@ -26,6 +25,7 @@ from .vectors import (
     outer,
     prefetch,
     scratch,
+    spaced,
     store,
     store_pairs,
     zeros,
@@ -38,8 +38,8 @@ _BLOCK = 3 << 16
 
 
 def serve(weights: Sequence[Tensor], dtype: torch.dtype) -> bool:
-    suits = FEATURES.get("avx512bf16") and not FEATURES.get("amx-bf16") and dtype == torch.bfloat16
-    return bool(suits) and all(
+    suits = "+avx512bf16" in FEATURES and "+amx-bf16" not in FEATURES and dtype == torch.bfloat16
+    return suits and all(
         each.dtype in (torch.float32, dtype) and each.is_contiguous() and not math.gcd(*each.shape) % PANEL
         for each in weights
     )
@@ -48,7 +48,7 @@ def serve(weights: Sequence[Tensor], dtype: torch.dtype) -> bool:
 @Kernel
 def _pack_rows(panel: int, out: Any, source: Any, depth: int) -> None:
     """Rows of the source become columns."""
-    rounded = scratch(PANEL * PANEL, HALF)
+    rounded = scratch(PANEL * PANEL, out)
     out, source = out + panel * PANEL * depth, source + panel * PANEL * depth
     for start in range(0, depth, PANEL):
         for row in range(PANEL):
@@ -98,8 +98,8 @@ def _multiply(
     first, cut, size = index // cuts * block, index % cuts, steps * _STEP
     last = min(first + block, rows)
     tiles = (last - first + ROWS - 1) // ROWS
-    stride, advance = (2, _STEP) if packed else (2 * steps, 2)
-    padded = scratch(ROWS * 2 * steps if last % ROWS else 0, HALF)
+    offsets, advance = (spaced(2), _STEP) if packed else (spaced(2 * steps), 2)
+    padded = scratch(ROWS * 2 * steps if last % ROWS else 0, left)
     for at in range(last % ROWS * 2 * steps):
         padded[at] = left[last // ROWS * ROWS * 2 * steps + at]
     pace = (PANEL + tiles - 1) // tiles  # at which the tiles, between them, prefetch the next panel
@@ -112,7 +112,7 @@ def _multiply(
             for _ in range(steps):
                 prefetch(ahead)
                 prefetch(ahead + pace)
-                low, high = outer(low, a, stride, b), outer(high, a, stride, b + PANEL)
+                low, high = outer(low, a, offsets, b), outer(high, a, offsets, b + PANEL)
                 a, b, ahead = a + advance, b + _STEP, ahead + 2 * pace
             for i in range(ROWS):
                 if row + i < last:

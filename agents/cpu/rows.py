@@ -35,8 +35,7 @@ def _norm(index: int, out: Any, x: Any, weight: Any, rows: int, width: int, eps:
     for row in _rows(index, rows):
         start = row * width
         inverse = _inverse_rms(x + start, width, eps)
-        for at in range(width // LANES):
-            at *= LANES
+        for at in range(0, width, LANES):
             store(out + (start + at), load(x + (start + at)) * inverse * load(weight + at))
 
 
@@ -103,12 +102,12 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
 class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.angles = cos, sin
+        ctx.cos, ctx.sin = cos, sin
         return _rotated(x, cos, sin, 1)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return _rotated(grads[0].contiguous(), *ctx.angles, -1), None, None
+        return _rotated(grads[0].contiguous(), ctx.cos, ctx.sin, -1), None, None
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Any:

@@ -4,7 +4,8 @@ A pointer to `uint16` is one to bfloat16, which `load` and `store` convert. Noth
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numba
@@ -12,22 +13,26 @@ import numpy as np
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import NativeValue, intrinsic, lower_builtin, models, register_model, type_callable, unbox
+from numba.extending import NativeValue, lower_builtin, models, register_model, type_callable, unbox
 
-FEATURES = binding.get_host_cpu_features()
-LANES = 16 if FEATURES.get("avx512f") else 8
+_numba: Any = numba
+_target = _numba.config.CPU_FEATURES
+FEATURES = (binding.get_host_cpu_features().flatten() if _target is None else _target).split(",")
+LANES = 16 if "+avx512f" in FEATURES else 8
 ROWS = 8
 """Of a tile of sums, which `outer` keeps in registers."""
 
 _INT = ir.IntType(32)
 _FLOATS, _INTS, _HALVES = (ir.VectorType(each, LANES) for each in (ir.FloatType(), _INT, ir.IntType(16)))
 
-function: Callable[[Callable], Any] = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+jit = partial(_numba.njit, error_model="numpy", no_cfunc_wrapper=True)
+function = jit(no_cpython_wrapper=True)
 """For functions that kernels call."""
+intrinsic: Callable[[Callable], Any] = _numba.extending.intrinsic
 
 
 class Pointer(types.CPointer):
-    """Python passes it as an address."""
+    """To the first number of a tensor, which is what Python passes for it."""
 
 
 class Vector(types.Type):
@@ -40,8 +45,11 @@ register_model(Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind
 
 
 @unbox(Pointer)
-def _unbox(kind: Pointer, address: Any, c: Any) -> NativeValue:
-    return NativeValue(c.builder.bitcast(c.pyapi.long_as_voidptr(address), c.context.get_value_type(kind)))
+def _unbox(kind: Pointer, tensor: Any, c: Any) -> NativeValue:
+    address = c.pyapi.call_method(tensor, "data_ptr")
+    pointer = c.builder.bitcast(c.pyapi.long_as_voidptr(address), c.context.get_value_type(kind))
+    c.pyapi.decref(address)
+    return NativeValue(pointer)
 
 
 def _operation(result: Any) -> Callable[[Callable], Any]:
@@ -90,12 +98,26 @@ def _is_half(pointer: Any) -> bool:
     return pointer.type.pointee == _HALVES.element
 
 
-def _rounded(builder: Any, value: Any) -> Any:
-    """To the nearest bfloat16, ties to even, in the low half of each lane."""
+def _raw(pointer: Any, count: int = LANES) -> Any:
+    return ir.VectorType(pointer.type.pointee, count)
+
+
+def _widened(builder: Any, raw: Any) -> Any:
+    return raw if raw.type == _FLOATS else builder.bitcast(builder.shl(builder.zext(raw, _INTS), _INTS(16)), _FLOATS)
+
+
+def _narrowed(builder: Any, value: Any, pointer: Any) -> Any:
+    """Floats as they are stored at the pointer: in bfloat16, the nearest, with ties to even."""
+    if not _is_half(pointer):
+        return value
     bits = builder.bitcast(value, _INTS)
-    upper = builder.lshr(bits, _INTS(16))
-    nearest = builder.lshr(builder.add(builder.add(bits, _INTS(0x7FFF)), builder.and_(upper, _INTS(1))), _INTS(16))
-    return builder.select(builder.fcmp_unordered("uno", value, value), _INTS(0x7FC0), nearest)
+    odd = builder.and_(builder.lshr(bits, _INTS(16)), _INTS(1))
+    nearest = builder.lshr(builder.add(builder.add(bits, _INTS(0x7FFF)), odd), _INTS(16))
+    return builder.trunc(builder.select(builder.fcmp_unordered("uno", value, value), _INTS(0x7FC0), nearest), _HALVES)
+
+
+def _shuffled(builder: Any, first: Any, second: Any, order: Sequence[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.VectorType(_INT, len(order))(list(order)))
 
 
 def _arithmetic(sign: Callable, name: str) -> None:
@@ -113,36 +135,36 @@ def _arithmetic(sign: Callable, name: str) -> None:
 for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
     _arithmetic(getattr(operator, _name), _instruction)
     _arithmetic(getattr(operator, f"i{_name}"), _instruction)
-type_callable(operator.add)(lambda _: lambda pointer, count: pointer if isinstance(pointer, Pointer) else None)
-type_callable(operator.iadd)(lambda _: lambda pointer, count: pointer if isinstance(pointer, Pointer) else None)
-lower_builtin(operator.iadd, Pointer, types.Integer)(lambda _, builder, __, values: builder.gep(values[0], values[1:]))
-lower_builtin(operator.add, Pointer, types.Integer)(lambda _, builder, __, values: builder.gep(values[0], values[1:]))
+for _sign in operator.add, operator.iadd:
+    type_callable(_sign)(lambda _: lambda pointer, count: pointer if isinstance(pointer, Pointer) else None)
+    lower_builtin(_sign, Pointer, types.Integer)(lambda _, builder, __, values: builder.gep(values[0], values[1:]))
 
 full = _operation(_vector)(_floats)
 
 
 @_operation(_vector)
 def load(builder: Any, pointer: Any) -> Any:
-    if not _is_half(pointer):
-        return _read(builder, pointer, _FLOATS)
-    return builder.bitcast(builder.shl(builder.zext(_read(builder, pointer, _HALVES), _INTS), _INTS(16)), _FLOATS)
+    return _widened(builder, _read(builder, pointer, _raw(pointer)))
 
 
 @_operation(types.none)
 def store(builder: Any, pointer: Any, value: Any) -> None:
-    _write(builder, pointer, builder.trunc(_rounded(builder, value), _HALVES) if _is_half(pointer) else value)
+    _write(builder, pointer, _narrowed(builder, value, pointer))
 
 
 @_operation(types.none)
-def store_pairs(builder: Any, pointer: Any, first: Any, second: Any) -> None:
-    """Two vectors as bfloat16, lane by lane."""
-    _write(builder, pointer, builder.or_(_rounded(builder, first), builder.shl(_rounded(builder, second), _INTS(16))))
+def store_pairs(builder: Any, pointer: Any, *sources: Any) -> None:
+    """Interleave two vectors. Each may instead be a pointer of the target's dtype, which saves converting."""
+    first, second = (
+        _narrowed(builder, each, pointer) if each.type == _FLOATS else _read(builder, each, _raw(pointer))
+        for each in sources
+    )
+    _write(builder, pointer, _shuffled(builder, first, second, [at // 2 + at % 2 * LANES for at in range(2 * LANES)]))
 
 
 @_operation(types.none)
 def copy_pair(builder: Any, target: Any, source: Any) -> None:
-    """Two neighbouring bfloat16."""
-    _write(builder, target, _read(builder, source, _INT))
+    _write(builder, target, _read(builder, source, _raw(target, 2)))
 
 
 @_operation(types.none)
@@ -196,31 +218,42 @@ def zeros(builder: Any) -> Any:
     return ir.ArrayType(_FLOATS, ROWS)(None)
 
 
+@function
+def spaced(stride: int) -> tuple[int, ...]:
+    return 0, stride, 2 * stride, 3 * stride, 4 * stride, 5 * stride, 6 * stride, 7 * stride
+
+
 @_operation(_sums)
-def outer(builder: Any, sums: Any, column: Any, stride: Any, row: Any) -> Any:
-    """`sums[i] + column[i * stride] * load(row)`. In bfloat16, each factor is a pair and each product a dot product."""
-    for i in range(ROWS):
-        before, left = builder.extract_value(sums, i), builder.gep(column, [builder.mul(stride, stride.type(i))])
-        if _is_half(row):
-            factors = _repeat(builder, _read(builder, left, _INT)), _read(builder, row, _INTS)
-            after = _call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, before, *factors)
+def outer(builder: Any, sums: Any, left: Any, offsets: Any, right: Any) -> Any:
+    """Add to lane l of `sums[i]` the dot product of the pairs at `left + offsets[i]` and at `right + 2 * l`."""
+    pairs = _read(builder, right, _raw(right, 2 * LANES))
+    for i, offset in enumerate(cgutils.unpack_tuple(builder, offsets)):
+        value, pair = builder.extract_value(sums, i), builder.gep(left, [offset])
+        if _is_half(right) and "+avx512bf16" in FEATURES:
+            factors = _repeat(builder, _read(builder, pair, _INT)), builder.bitcast(pairs, _INTS)
+            value = _call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, value, *factors)
         else:
-            factors = _repeat(builder, builder.load(left)), _read(builder, row, _FLOATS)
-            after = _call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, *factors, before)
-        sums = builder.insert_value(sums, after, i)
+            for half in 0, 1:
+                one = _repeat(builder, builder.load(builder.gep(pair, [_INT(half)])))
+                factors = one, _shuffled(builder, pairs, pairs, range(half, 2 * LANES, 2))
+                value = _call(
+                    builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, *(_widened(builder, f) for f in factors), value
+                )
+        sums = builder.insert_value(sums, value, i)
     return sums
 
 
 @intrinsic
-def scratch(_: Any, count: Any, dtype: Any) -> Any:
-    """Room on the stack for a few thousand numbers, until the calling function returns."""
+def scratch(_: Any, count: Any, like: Any) -> Any:
+    """Room on the stack, until the calling function returns, for a few thousand numbers of a dtype or a pointer's."""
+    kind = like if isinstance(like, Pointer) else Pointer(like.instance_type)
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        room = builder.alloca(context.get_value_type(dtype.instance_type), values[0])
+        room = builder.alloca(context.get_value_type(kind.dtype), values[0])
         room.align = 64
         return room
 
-    return Pointer(dtype.instance_type)(count, dtype), generate
+    return kind(count, like), generate
 
 
 @intrinsic
@@ -240,4 +273,4 @@ def release(builder: Any, pointer: Any) -> None:
     _call(builder, "free", ir.VoidType(), builder.bitcast(pointer, cgutils.voidptr_t))
 
 
-FLOAT, HALF, INDEX = np.float32, np.uint16, np.int64
+FLOAT, INDEX = np.float32, np.int64

@@ -2,6 +2,7 @@
 
 import copy
 
+import peft
 import pytest
 import tiny
 import torch
@@ -14,6 +15,7 @@ from turngym.rl.scoring import Scorer, score
 FAST = ["gpt2", "llama", "qwen3", "gemma2", "mistral", "mixtral", "granite", "cohere"]
 PLAIN = ["gpt_oss", "lfm2", "mamba", "t5"]
 SHARP = {"initializer_range": 0.2}  # at the default, attention is so even that a wrong mask would pass
+WIDE = {"hidden_size": 128, "intermediate_size": 160, "head_dim": 64, "vocab_size": 288}
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
 
 
@@ -66,6 +68,36 @@ def test_logprobs_and_gradients_match_with_a_pool_that_must_evict(family):
     episodes = play(agent)
     assert sum(len(episode.sequences[-1].tokens) for episode in episodes) > 2 * 200
     assert_matches_stock(agent, episodes)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mistral", "smollm3"])
+def test_they_match_where_whole_layers_are_cpu_kernels(family):
+    agent = tiny.agent(family, config=SHARP | WIDE, device="cpu", pool_tokens=200)
+    assert "Numba" in agent.path and "_Layer" in repr(agent.network().model.model.layers[0].forward)
+    for name, weight in agent.model.named_parameters():
+        if "norm" in name or "bias" in name:
+            weight.data += torch.randn(weight.shape, generator=torch.Generator().manual_seed(0)) / 4
+    assert_matches_stock(agent, play(agent))
+
+
+def test_cpu_kernels_in_bfloat16_train_adapters_past_the_token_budget():
+    agent = tiny.agent("qwen2", config=WIDE, device="cpu", dtype="bfloat16")
+    adapters = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    agent.model = peft.get_peft_model(agent.model, adapters)
+    agent.model.base_model.model.model.layers[1].requires_grad_()
+    sequences, model = [s for episode in play(agent) for s in episode.sequences], stock_copy(agent)
+    expected = torch.cat([stock_logprobs(model, sequence) for sequence in sequences])
+    scored = Scorer(agent, token_budget=16)(sequences).logprobs
+    assert max((each - expected).abs().max() for each in (scored, sampled(sequences))) < 0.03
+    (scored.sum() + expected.sum()).backward()
+    for ours, stock in zip(agent.model.parameters(), model.parameters(), strict=True):
+        assert (ours.grad - stock.grad).norm() < 0.05 * stock.grad.norm() if stock.requires_grad else ours.grad is None
+
+
+def test_a_hook_inside_a_layer_still_runs():
+    agent = tiny.agent("llama", config=SHARP | WIDE)
+    agent.model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, out: out / 2)
+    assert_matches_stock(agent, play(agent))
 
 
 @pytest.mark.parametrize("plain", [False, True])

@@ -1,0 +1,133 @@
+"""Each CPU kernel against the formula that it stands for, on seeded shapes, forward and backward."""
+
+import os
+import platform
+import random
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from turngym.agents.attention import Run
+from turngym.agents.cpu import head, products, rows
+from turngym.agents.cpu.attention import LaneAttention
+from turngym.agents.network import LogitRule, Traits
+from turngym.agents.tree import Tree
+
+
+@pytest.fixture(params=[1, 3])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    torch.manual_seed(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16])
+def dtype(request, threads):
+    return request.param
+
+
+def assert_same(ours, formula, *inputs):
+    """`formula` gets the inputs in float64."""
+    tolerance = 1e-2 if any(each.dtype == torch.bfloat16 for each in inputs) else 1e-5
+    inputs = [each.requires_grad_() for each in inputs]
+    got, expected = ours(*inputs), formula(*(each.double() for each in inputs))
+    with torch.no_grad():
+        assert torch.equal(ours(*inputs), got)
+    grad = torch.randn(got.shape).to(got.dtype)
+    got, expected = ((out, *torch.autograd.grad(out, inputs, grad.to(out.dtype))) for out in (got, expected))
+    for one, other in zip(got, expected, strict=True):
+        assert (one.double() - other.double()).norm() <= tolerance * other.double().norm() + 1e-5
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_attention_reads_exactly_each_tokens_ancestors(dtype, seed):
+    draw = random.Random(seed)
+    sequences = [[]]
+    for _ in range(draw.randint(1, 20)):
+        parent = draw.choice(sequences)
+        added = draw.choices(range(3), k=draw.choice([1, 1, 2, 9, 70]))
+        sequences.append(parent[: draw.randint(0, len(parent))] + added)
+    tree = Tree.pack(sequences[1:])
+    # As in a sampler's pass, runs come in any order, and most keys are there from before.
+    runs = draw.sample([Run(slots, draw.choice([1, new])) for slots, new in tree.runs], len(tree.runs))
+    kv_heads, group, size = draw.randint(1, 3), draw.choice([1, 3, 7, 20]), draw.choice([16, 64, 80])
+    window = draw.choice([None, None, 1, 5, 40])
+    paths = [run.slots[: at + 1] for run in runs for at in range(len(run.slots) - run.new, len(run.slots))]
+    seen = torch.zeros(len(paths), len(tree.tokens), dtype=torch.bool)
+    for row, path in enumerate(paths):
+        seen[row, path[-(window or len(path)) :]] = True
+
+    def formula(*tensors):
+        tensors = (each.transpose(0, 1) for each in tensors)
+        return torch.nn.functional.scaled_dot_product_attention(*tensors, seen, scale=0.2, enable_gqa=True).transpose(
+            0, 1
+        )
+
+    q, (k, v) = torch.randn(len(paths), kv_heads * group, size), torch.randn(2, len(tree.tokens), kv_heads, size)
+    assert_same(
+        lambda *qkv: LaneAttention(runs)(0, *qkv, 0.2, window, None), formula, *(x.to(dtype) for x in (q, k, v))
+    )
+
+
+@pytest.mark.parametrize("count", [1, 7, 8, 33, 1001])
+def test_joined_products_match_a_linear_layer(count, dtype):
+    def formula(x, first, second, bias):
+        return x @ torch.cat([first, second]).T + bias
+
+    weights = torch.randn(96, 416).to(dtype), torch.randn(32, 416).to(dtype)
+    x, bias = torch.randn(1, count, 416).bfloat16(), torch.randn(128).bfloat16()
+    assert_same(lambda x, first, second, bias: products.linear(x, [first, second], bias), formula, x, *weights, bias)
+
+
+def test_a_product_rounds_as_torch_does_and_keeps_what_is_not_finite():
+    weight = torch.randn(32, 32) * torch.logspace(-20, 20, 32)
+    weight[3, 3] = torch.tensor(-1, dtype=torch.int32).view(torch.float32)  # the NaN that rounding up would wrap to 0
+    out = products.multiply(torch.eye(32).bfloat16(), products.pack_rows([weight])).T
+    assert out[3].isnan().all() and torch.equal(out[4:], weight[4:].bfloat16())
+
+
+def test_a_product_refuses_rows_that_it_would_read_past():
+    packed = products.pack_rows([torch.randn(32, 64)])
+    for rows_given in torch.randn(4, 32).bfloat16(), torch.randn(4, 64):
+        with pytest.raises(TypeError, match="bfloat16 rows of 64"):
+            products.multiply(rows_given, packed)
+
+
+@pytest.mark.parametrize("count", [1, 50])
+def test_norm_gate_and_rotation_match_their_formulas(dtype, count):
+    x, weight = (torch.randn(count, 3, 96) * 30).to(dtype), torch.randn(96).to(dtype)
+    assert_same(lambda x, w: rows.Norm.run(x, w, 0.5), lambda x, w: torch.rms_norm(x, [96], w, 0.5), x, weight)
+    assert_same(rows.Gate.run, lambda x: torch.nn.functional.silu(x[:, :144]) * x[:, 144:], x.detach().flatten(1))
+    angles = torch.randn(count, 48).repeat(1, 2)
+    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+
+    def rotated(x):
+        return x * cos[:, None] + torch.cat([-x[..., 48:], x[..., :48]], 2) * sin[:, None]
+
+    assert_same(lambda x: rows.rotate(x[:, 1:], cos, sin), lambda x: rotated(x[:, 1:]), x)
+
+
+@pytest.mark.parametrize("spread", [1, 40])
+def test_the_head_gives_logprobs_and_entropies(dtype, spread):
+    network = SimpleNamespace(project=lambda logits: logits, traits=Traits(LogitRule(0.5)))
+    targets = torch.tensor([0, 15, 16, 700, 1599])
+
+    def formula(logits):
+        policy = torch.distributions.Categorical(logits=logits * 0.5 / 0.7)
+        return torch.stack([policy.log_prob(targets), policy.entropy()], 1)
+
+    logits = (torch.randn(5, 1600) * spread).to(dtype)
+    assert_same(lambda logits: head.scores(network, logits, targets, 0.7), formula, logits)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it targets an older x86 processor")
+def test_they_all_hold_when_compiled_for_avx2(tmp_path):
+    target = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma", "NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "not slow", __file__]
+    subprocess.run(command, env=os.environ | target, check=True)
