@@ -21,6 +21,7 @@ from .masters import Masters
 from .optimizer import Optimizer
 from .run_folder import OPTIMIZER
 from .scoring import Scorer
+from .trunk import TrunkScorer, scorer_for
 from .weights import Weights, load_weights, prepare
 
 
@@ -40,7 +41,8 @@ class Learner:
     def _prepare(self, config: TrainConfig) -> tuple[Weights, Scorer]:
         weights = prepare(self.agent.model, config, self.agent.dtype)
         self.agent.model = weights.model
-        return weights, Scorer(self.agent, config.token_budget)
+        rescores = config.algorithm.use_reference or config.algorithm.epochs > 1
+        return weights, scorer_for(self.agent, config.token_budget, rescores)
 
     @torch.no_grad()
     def review(self, batch: Batch, config: AlgorithmConfig) -> Batch:
@@ -81,6 +83,8 @@ class Learner:
             norms.append(self.optimizer.step(lr))
             self.heads.after_update(updates + len(norms), config)
         batch.scored = known  # What was first scored after an update is no old log-prob.
+        if isinstance(self.scorer, TrunkScorer):
+            self.scorer.forget()
         finite = [norm for norm in norms if math.isfinite(norm)]
         tokens, loss = max(1.0, float(sums.pop("tokens", 0))), float(sums.pop("loss", 0))
         return {name: float(total) / tokens for name, total in sums.items()} | {

@@ -17,12 +17,11 @@ import torch
 from torch import Tensor
 
 from ..agents import TokenSequence
-from ..agents.attention import ATTENTION, Run, run_flat
+from ..agents.attention import ATTENTION, Attend, Run, run_flat
 from ..agents.memory.agent import MemoryAgent
 from ..agents.memory.loom import Insertion, Loom, Woven, embedded
 from ..agents.network import Network
-from ..agents.tiled_attention import TiledAttention
-from ..agents.tree import Tree
+from ..agents.tree import Tree, attention_for
 from ..interactions import Episode
 from .batch import Batch
 from .config import AlgorithmConfig, TrainConfig
@@ -98,15 +97,13 @@ class WeaverScorer(Scorer):
             for (insertion, (before, _)), path in zip(wave.items(), tree.paths, strict=True):
                 slots[insertion] = np.append(slots[before], offset + path[: -len(insertion.queries)])
             keys.append({})
-            attend: Any = partial(_attend, TiledAttention(runs, network), keys[:])
+            attend: Any = partial(_attend, attention_for(runs, network), keys[:])
             hidden = run_flat(network, tree.tokens, runs, attend)
             rows, offset = loom.query_rows(tree.tokens), offset + len(tree.tokens)
             loom.keep([tree.tokens[row] for row in rows], hidden[rows])
 
 
-def _attend(
-    attention: TiledAttention, waves: list[Keys], layer: int, q: Tensor, k: Tensor, v: Tensor, *rest: Any
-) -> Any:
+def _attend(attention: Attend, waves: list[Keys], layer: int, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
     waves[-1].setdefault(layer, (k, v))  # a layer may be run again for the backward pass
     keys, values = zip(*(wave[layer] for wave in waves[:-1]), (k, v), strict=True)
     return attention(layer, q, torch.cat(keys), torch.cat(values), *rest)

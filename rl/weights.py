@@ -17,6 +17,7 @@ from .config import TrainConfig
 from .heads import Heads, heads_for
 from .masters import rebuilt
 from .saved_runs import is_adapter
+from .trunk import blocks_of
 
 _GIB = 2**30
 
@@ -148,12 +149,10 @@ def load_weights(model: Any, folder: Path) -> None:
 
 def _freeze_trunk(model: Any, unfrozen: int) -> None:
     """Freeze all that comes before the top blocks. An output layer that is tied to the embeddings stays frozen."""
-    stacks = (module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList))
-    blocks = next(stacks, None)
-    if blocks is None:
+    if not (blocks := blocks_of(model)):
         raise UsageError(f"cannot find the blocks of {type(model).__name__}; set algorithm.num_layers_unfrozen to -1")
     parameters = list(model.parameters())
-    lower = {id(parameter) for parameter in blocks[: max(0, len(blocks) - unfrozen)].parameters()}
+    lower = {id(parameter) for block in blocks[: max(0, len(blocks) - unfrozen)] for parameter in block.parameters()}
     # With no more blocks than that, nothing is frozen, so that a small model's embeddings can learn.
     for parameter in parameters[: max((at + 1 for at, each in enumerate(parameters) if id(each) in lower), default=0)]:
         parameter.requires_grad_(False)

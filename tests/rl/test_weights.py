@@ -9,6 +9,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from turngym.agents import load_agent
 from turngym.envs import UsageError
 from turngym.rl import Batch, TrainConfig, Trainer, heads
+from turngym.rl.scoring import Scorer
+from turngym.rl.trunk import blocks_of
 
 PLAY = {"env_args": {"choices": True}, "optimizer": {"lr": 0.01}}
 
@@ -98,6 +100,34 @@ def test_the_reference_stays_the_first_model_and_copies_only_what_trains(tmp_pat
     expected = learner.predict(batch, model=first).logprobs
     torch.testing.assert_close(learner.predict(batch, model=learner.weights.reference).logprobs, expected)
     assert not torch.allclose(learner.predict(batch).logprobs, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
+def test_a_frozen_trunk_runs_once_a_step_and_gives_the_update_that_it_would_if_it_ran_each_time(tmp_path, family):
+    def learned(name, scorer=None):
+        model, rows = tiny.model(family, training.tokenizer(), num_hidden_layers=3), []
+        blocks_of(model)[0].mlp.register_forward_hook(
+            lambda module, inputs, output: rows.append(output[..., 0].numel())
+        )
+        algorithm = {"name": "ppo", "num_layers_unfrozen": 1, "minibatch_size": 4}
+        settings = {"algorithm": algorithm, "groups": 8, "token_budget": 40, "optimizer": {"lr": 0.01, "eps": 0.01}}
+        trainer = training.trainer(tmp_path / name, model=model, **settings)
+        if scorer:
+            trainer.learner.scorer = scorer(trainer.agent, 40)
+        rows.clear()
+        trainer.learn()
+        return training.weights(trainer), sum(rows)
+
+    (once, few), (each_time, many) = learned("once"), learned("each time", Scorer)
+    torch.testing.assert_close(once, each_time, atol=1e-5, rtol=0)
+    assert few < many / 3
+
+
+def test_a_trunk_above_weights_that_train_is_not_kept(tmp_path):
+    model = tiny.model("llama", training.tokenizer())
+    model.model.layers[0].requires_grad_(False)
+    trainer = training.trainer(tmp_path, model=model, algorithm={"epochs": 2})
+    assert type(trainer.learner.scorer) is Scorer
 
 
 def test_only_ppo_and_dpo_keep_a_reference_by_default(tmp_path):
