@@ -1,4 +1,4 @@
-"""Keeping GNU OpenMP, which torch computes with on Linux, from slowing a CPU down. Nothing here imports torch."""
+"""Settings for OpenMP and oneDNN, which torch computes with on a CPU. Nothing here imports torch."""
 
 import ctypes
 import os
@@ -7,6 +7,9 @@ from contextlib import suppress
 
 # OpenMP reads this as torch loads. Its threads otherwise spin for so long that a second process slows both tenfold.
 os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+# oneDNN and torch each keep the code made for 1,024 shapes of product, at about a megabyte for each.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "192")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "192")
 
 
 def release_threads() -> None:

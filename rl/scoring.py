@@ -40,8 +40,10 @@ class Scorer:
         if not isinstance(agent, ModelAgent):
             raise UsageError("only an agent with a transformers model in this process can be scored")
         self.agent, on_cpu = agent, agent.device.type == "cpu"
-        self._most_kept = token_budget or min(_tokens_that_fit(agent), 4096 if on_cpu else 32768)
-        self.token_budget = token_budget or min(self._most_kept, 2048 if on_cpu else 32768)
+        self._most_kept = token_budget or min(_tokens_that_fit(agent), 32768)
+        # Past these sizes a CPU gains no speed. Its kernels keep half as much of a token as the stock layers do.
+        enough = 32768 if not on_cpu else 4096 if agent.traits.cpu_kernels else 2048
+        self.token_budget = token_budget or min(self._most_kept, enough)
         self.logit_budget = logit_budget or (1 << 26 if on_cpu else 1 << 28)
 
     def split(self, units: Sequence[Sequence[TokenSequence]]) -> list[list[int]]:
@@ -152,7 +154,10 @@ def _tokens_that_fit(agent: ModelAgent) -> int:
     per_token = max(widths, 30 * config.hidden_size * config.num_hidden_layers) * agent.dtype.itemsize * 1.5
     state = sum(weight.numel() * (12 * weight.requires_grad + agent.dtype.itemsize) for weight in weights)
     state //= weights[0].device_mesh.size() if hasattr(weights[0], "device_mesh") else 1  # sharded
-    return max(512, int((free_memory(agent.device) * agent.memory_fraction - state) / per_token))
+    room = free_memory(agent.device) * agent.memory_fraction - state
+    if agent.device.type == "cpu":  # whose memory other programs want too
+        room = min(room, max(6 << 30, 4096 * per_token))
+    return max(512, int(room / per_token))
 
 
 def score(agent: ModelAgent, data: InteractionDataProto) -> Tensor:

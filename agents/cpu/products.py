@@ -98,16 +98,13 @@ def _multiply(
     first, cut, size = index // cuts * block, index % cuts, steps * _STEP
     last = min(first + block, rows)
     tiles = (last - first + ROWS - 1) // ROWS
-    offsets, advance = (spaced(2), _STEP) if packed else (spaced(2 * steps), 2)
-    padded = scratch(ROWS * 2 * steps if last % ROWS else 0, left)
-    for at in range(last % ROWS * 2 * steps):
-        padded[at] = left[last // ROWS * ROWS * 2 * steps + at]
+    stride, advance = (2, _STEP) if packed else (2 * steps, 2)
     pace = (PANEL + tiles - 1) // tiles  # at which the tiles, between them, prefetch the next panel
     for panel in range(cut * panels // cuts, (cut + 1) * panels // cuts):
         ahead = right + (panel + 1) * size
         for row in range(first, last, ROWS):
             a = left + (row // PANEL * size + row % PANEL * 2 if packed else row * 2 * steps)
-            a, b = a if row + ROWS <= last else padded, right + panel * size
+            b, offsets = right + panel * size, spaced(stride, last - row)
             low, high = zeros(), zeros()
             for _ in range(steps):
                 prefetch(ahead)
@@ -126,7 +123,7 @@ def _product(out: Tensor, left: Tensor, right: Tensor, rows: int, packed: int) -
     blocks = max(1, -(-rows * 2 * steps // _BLOCK))
     block = max(1, -(-rows // (blocks * PANEL))) * PANEL
     blocks = -(-rows // block)
-    cuts = min(panels, threads if blocks < 8 * threads else 1)
+    cuts = min(panels, -(-threads * min(16, 1 + rows // 128) // max(1, blocks)))  # each cut interrupts the prefetching
     _multiply(blocks * cuts, out, left, right, rows, panels, steps, block, cuts, packed)
     return out
 

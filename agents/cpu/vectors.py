@@ -219,8 +219,19 @@ def zeros(builder: Any) -> Any:
 
 
 @function
-def spaced(stride: int) -> tuple[int, ...]:
-    return 0, stride, 2 * stride, 3 * stride, 4 * stride, 5 * stride, 6 * stride, 7 * stride
+def spaced(stride: int, rows: int = ROWS) -> tuple[int, ...]:
+    """The offsets of a tile's rows. If there are too few `rows`, the last is repeated."""
+    s, last = stride, (rows - 1) * stride
+    return (
+        0,
+        min(s, last),
+        min(2 * s, last),
+        min(3 * s, last),
+        min(4 * s, last),
+        min(5 * s, last),
+        min(6 * s, last),
+        min(7 * s, last),
+    )
 
 
 @_operation(_sums)
