@@ -97,6 +97,8 @@ def _other_words(given: Iterable[str], fields: dict[str, FieldInfo]) -> tuple[li
     for word in files:
         if ".py:" in word or word.endswith(".py"):
             raise UsageError(f"{word} is not a settings file; give an environment as --env FILE.py:CLASS")
+        if word.lower() in ("true", "false"):
+            raise UsageError(f"a switch stands alone, or is joined to its value, as in --shard={word.lower()}")
         if "=" in word and not Path(word).exists():
             raise UsageError(f"give a setting as a flag: {_spelled(word.partition('=')[0])} VALUE")
     if len(files) > 1:

@@ -13,13 +13,13 @@ from ..agents.api import is_api
 from ..envs import EnvError, name_of
 from ..interactions import Summary
 from ..rl.config import RolloutConfig, TrainConfig
-from ..rl.config_files import merged, refuse_recorded_objects, without_training
+from ..rl.config_files import merged, read_settings, refuse_recorded_objects, without_training
 from ..rl.evaluation import evaluator_for, load_policy
 from ..rl.observers import Printer, by_variant, headline
 from ..rl.play import Player, agent_for, check_sources
 from ..rl.registry import TRAINERS
 from ..rl.run_folder import RunFolder, make_folder, new_folder, require_unused
-from ..rl.saved_runs import numbered, step_of
+from ..rl.saved_runs import is_run, numbered, step_of
 from .display import counted, say, show_endings, show_game, show_typical_game
 from .flags import Values
 from .panel import Terminal
@@ -83,7 +83,7 @@ def _bench(config: TrainConfig) -> None:
 
 def rollout(settings: Values, flags: Values) -> None:
     """Play episodes and write them to a folder. Given a run, it plays the trained weights."""
-    values = merged(without_training(settings, flags), flags)
+    values = merged(without_training(settings or _game_of(flags), flags), flags)
     refuse_recorded_objects(values)
     config = RolloutConfig(**values)
     require_unused(config.output_dir)
@@ -107,7 +107,7 @@ def rollout(settings: Values, flags: Values) -> None:
 
 def evaluate(settings: Values, flags: Values) -> None:
     """Measure a model on unseen seeds and tasks. Given a run, it plays the trained weights on the held-out rows."""
-    evaluator = evaluator_for(settings, flags)
+    evaluator = evaluator_for(settings or _game_of(flags), flags)
     config = evaluator.config
     _import_libraries(config)
     agent, heads = load_policy(config)
@@ -124,6 +124,12 @@ def evaluate(settings: Values, flags: Values) -> None:
         results = evaluator.run(agent, heads, folder=folder, watch=watch)
     (folder / "evaluations.jsonl").write_text(json.dumps({"step": 0, **results}) + "\n")
     _finish(by_variant(results), evaluator.summary)
+
+
+def _game_of(flags: Values) -> Values:
+    """A run that is given only as the model plays its own game."""
+    names_game = flags.keys() & {"env", "tasks"} or flags.get("eval", {}).keys() & {"env", "tasks"}
+    return read_settings(flags["model"]) if is_run(flags.get("model")) and not names_game else {}
 
 
 def _import_libraries(config: RolloutConfig) -> None:

@@ -8,7 +8,7 @@ import hashlib
 import json
 import os
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,8 @@ from .saved_runs import is_run, with_trained_model
 
 _PATH_KEYS = {"model", "tokenizer", "env", "tasks", "reward", "group_reward", "data", "sft_warmup_dataset", "plugins"}
 _PATH_KEYS |= {"eval_tasks", "weights", "weaver_model", "trigger_model", "source"}
+_CODE_KEYS = {"reward", "tools", "name", "opponent", "describe", "parse"}
+"""Where `file.py:name` is code to load, in `env_args` too."""
 _ROW_KEYS = {"tasks", "eval_tasks", "data", "sft_warmup_dataset"}
 _NAMED_TABLES = {"algorithm", "reward"}
 """Where a bare name is short for a table that holds only that `name`."""
@@ -33,7 +35,9 @@ def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
     if is_run(path):
         path /= "config.toml"
     if path.is_dir():
-        raise UsageError(f"{path} is neither a settings file nor the folder of a training run")
+        raise UsageError(
+            f"{path} is neither a settings file nor the folder of a training run; a model is given as --model"
+        )
     if not path.is_file():
         raise UsageError(f"there is no settings file {path}")
     try:
@@ -114,13 +118,14 @@ def _spelled(value: Any) -> Any:
     return name_of(value) if isinstance(plain, str) else plain
 
 
-def _with_paths(value: Any, locate: Callable[[str], Path], key: str = "") -> Any:
+def _with_paths(value: Any, locate: Callable[[str], Path], key: str = "", paths: Set[str] = _PATH_KEYS) -> Any:
     """`value` with each name of a file or folder replaced by its location, if something is there."""
-    if isinstance(value, dict) and not key.endswith(("_args", "_kwargs")):
-        return {name: _with_paths(item, locate, name) for name, item in value.items()}
+    if isinstance(value, dict):
+        paths = set() if key.endswith(("_args", "_kwargs")) else paths  # There, any key may be the user's own.
+        return {name: _with_paths(item, locate, name, paths) for name, item in value.items()}
     if isinstance(value, list):
-        return [_with_paths(item, locate, key) for item in value]
-    if isinstance(value, str) and key in _PATH_KEYS and value:
+        return [_with_paths(item, locate, key, paths) for item in value]
+    if isinstance(value, str) and value and (key in paths or (key in _CODE_KEYS and ".py:" in value)):
         file, colon, name = value.partition(".py:")
         location = locate(file + colon[:3])
         # A bare word is a name, such as a gymnasium id or a kind of reward, unless the key can hold a folder.

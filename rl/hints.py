@@ -48,7 +48,10 @@ def refuse_unknown_keys(values: Mapping[str, Any], known: Collection[str]) -> No
     for table in sorted({name.partition(".")[0] for name in known if "." in name}):
         for key in values[table] if isinstance(values.get(table), Mapping) else ():
             if f"{table}.{key}" not in {*known, *added} and (meant := same_settings(key, known)):
-                raise UsageError(f"[{table}] unknown key {key!r}{question([*map(repr, meant)])}")
+                above = "; it belongs at the top level, above the first [table]"
+                raise UsageError(
+                    f"[{table}] unknown key {key!r}{above if key in known else question([*map(repr, meant)])}"
+                )
 
 
 def same_settings(name: str, known: Collection[str]) -> list[str]:

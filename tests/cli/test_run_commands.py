@@ -99,6 +99,7 @@ def test_a_run_resumes_after_its_project_or_its_folder_has_moved(run, monkeypatc
 
 def test_flags_take_lists_tables_and_switches(run):
     flags = "--lora.target-modules q_proj v_proj --eval.temperature 0 0.5 --eval.top-k 3 --algorithm.mask-truncated"
+    flags += " --shard=false"
     assert run(f"train project/run.toml --steps 1 {flags} --env-args.says", "two words")[0] == 0
     saved = tomllib.loads(Path("out/config.toml").read_text())
     assert saved["lora"]["target_modules"] == ["q_proj", "v_proj"] and saved["algorithm"]["mask_truncated"]
@@ -123,6 +124,7 @@ def test_flags_take_lists_tables_and_switches(run):
         ("train project/run.toml optimizer.lr=3", "--optimizer.lr VALUE"),
         ("train project/run.toml project/run.toml", "only one settings file"),
         ("train --model m project/game.py:Game", "--env FILE.py:CLASS"),
+        ("train project/run.toml --shard true", "--shard=true"),
         ("train project", "nor the folder of a training run"),
         ("eval project/run.toml --steps 3", "--steps is not an option of this command"),
         ("train project/run.toml --groups 0", "groups: must be greater than or equal to 1"),
@@ -174,7 +176,7 @@ def test_a_run_stands_for_its_trained_weights_wherever_it_is_named(run, model):
     before = success("project/run.toml")
     run("train project/run.toml --lr 0.02 --steps 6")
     assert before[0] < 80 and before[1] and success(f"out --model {model}") == (before[0], False)
-    for line in "out", "out/config.toml", "project/run.toml", "--model out --env project/game.py:Game":
+    for line in "out", "out/config.toml", "project/run.toml", "--model out", "--model out --env project/game.py:Game":
         rate, untrained = success(line)
         assert rate > 85 and not untrained
     assert "out/model" in run("rollout out")[1]
@@ -219,6 +221,21 @@ def test_view_takes_a_folder_of_runs_and_passes_over_what_holds_none(run):
         assert code == 0 and all(f'"{name}"' in Path("page.html").read_text() for name in ("first", "second"))
     assert "runs/empty holds no run" in out
     assert run("view runs/empty --export page.html")[0] == run("view runs/first runs/frist --export page.html")[0] == 2
+
+
+def test_code_that_a_file_names_in_a_table_is_found_beside_it_and_recorded_in_full(run, model, monkeypatch):
+    Path("project/marks.py").write_text("def length(reply, task, scale): return scale * len(reply)")
+    game = (
+        'env = "turngym.envs:TaskEnv"\ntasks = "sums.csv"\n[env_args]\nprompt = "Question"\nsystem = "marks.py:length"'
+    )
+    Path("project/sums.toml").write_text(f'model = "{model}"\n{game}\nreward = {{name = "marks.py:length", scale = 2}}')
+    assert (
+        run("train project/sums.toml --steps 1 --groups 1 --interaction.max-response-length 2 --output-dir out")[0] == 0
+    )
+    monkeypatch.chdir("out")
+    monkeypatch.setattr("sys.stdin", io.StringIO("abc\n"))
+    out = run("play .")[1]
+    assert "total reward 6" in out and "[system] marks.py:length" in out
 
 
 def test_check_and_play_take_the_game_from_the_same_settings_as_training(run, monkeypatch):
@@ -266,6 +283,8 @@ def test_settings_recorded_from_python_ask_for_their_objects_again(run):
 def test_a_key_from_another_section_or_library_is_pointed_to_its_setting(settings, meant):
     with pytest.raises(UsageError, match=f"did you mean '{meant}'"):
         TrainConfig(model="m", **settings)
+    with pytest.raises(UsageError, match="belongs at the top level"):
+        TrainConfig(model="m", optimizer={"seed": 1})
     assert OTHER_NAMES.keys() <= dict(options(TrainConfig)).keys()
 
 
