@@ -101,7 +101,7 @@ def _read_sequence(stored: Any) -> TokenSequence:
     return sequence
 
 
-def _is_unfinished(line: bytes) -> bool:
+def is_unfinished(line: bytes) -> bool:
     """Whether this is the start of a line whose writer is still at it, or was killed."""
     if line.endswith(b"\n") or not _LINE_START.startswith(line[: len(_LINE_START)]):
         return False
@@ -121,7 +121,7 @@ def read_episodes(path: str | os.PathLike[str]) -> Iterator[Episode]:
     for file in files:
         with file.open("rb") as lines:
             for number, line in enumerate(lines, 1):
-                if not line.strip() or _is_unfinished(line):
+                if not line.strip() or is_unfinished(line):
                     continue
                 try:
                     episode = from_record(json.loads(line.decode("utf-8-sig")))
@@ -146,7 +146,7 @@ class EpisodeWriter:
         self._file.seek(max(0, self._file.tell() - 1))
         if self._file.read(1) not in (b"", b"\n"):
             self._file.seek(0)
-            if _is_unfinished(last := deque(self._file, maxlen=1)[0]):
+            if is_unfinished(last := deque(self._file, maxlen=1)[0]):
                 self._file.truncate(self._file.tell() - len(last))
             else:
                 self._file.write(b"\n")

@@ -3,6 +3,7 @@
 Every row's shape is checked when the file is opened, before a model loads. Rows are tokenised when they are used.
 """
 
+import contextlib
 import functools
 import itertools
 import json
@@ -16,12 +17,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jinja2 import TemplateError
 
 from ..agents import TokenSequence
 from ..envs import Message, UsageError, load_tasks
 from ..envs.tasks import Rows
 from ..interactions import Episode, Turn
-from ..interactions.files import from_record
+from ..interactions.files import from_record, is_unfinished
 
 _SHAPES = {
     "sft": "an episode, or has `messages`, `prompt` and `completion`, or `text`",
@@ -50,7 +52,8 @@ class Dataset:
 
     def __init__(self, source: Any, schema: str, seed: int) -> None:
         self.schema, self.seed = schema, seed
-        self._rows: list[tuple[Sequence[Any], int]] = []
+        self._rows: list[tuple[str, Sequence[Any], int]] = []
+        """The name of each row's file, that file's rows, and its place in them."""
         self._rewards: list[float] = []
         self._scale = (0.0, 1.0)
         if source is not None:
@@ -66,10 +69,10 @@ class Dataset:
                 try:
                     reward = _examples(rows[index], self.schema)[0].reward
                 except (KeyError, TypeError, ValueError) as error:
-                    cause = f"it has no {error}" if isinstance(error, KeyError) else error
+                    cause = f"it has no {error}, only {[*rows[index]]}" if isinstance(error, KeyError) else error
                     raise UsageError(f"{name}, row {index + 1}: {cause}. A row is {_SHAPES[self.schema]}") from None
                 if reward is not None:
-                    self._rows.append((rows, index))
+                    self._rows.append((name, rows, index))
                     self._rewards.append(reward)
         if not self._rows:
             raise UsageError(f"{_name(source)} has nothing to learn from: it is empty, or every episode failed")
@@ -85,8 +88,11 @@ class Dataset:
         episodes, dropped = [], 0
         for number in range(start, start + count):
             lap, place = divmod(number, len(self))
-            rows, index = self._rows[_order(len(self), self.seed, lap)[place]]
-            sides = [self._encoded(example, agent) for example in _examples(rows[index], self.schema)]
+            name, rows, index = self._rows[_order(len(self), self.seed, lap)[place]]
+            try:
+                sides = [self._encoded(example, agent) for example in _examples(rows[index], self.schema)]
+            except (TemplateError, TypeError) as error:
+                raise UsageError(f"{name}, row {index + 1}: the chat template refuses it: {error}") from error
             if any(len(sequence.tokens) > limit for side in sides for sequence in side.sequences):
                 dropped += 1
             else:
@@ -135,7 +141,8 @@ def _parts(source: Any) -> list[tuple[str, Sequence[Any]]]:
 
 def _whole_lines(file: Path) -> Sequence[Any]:
     """The rows of a file that a run may still be writing, or was killed while writing."""
-    lines = file.read_bytes().split(b"\n")[:-1]
+    with file.open("rb") as source:
+        lines = [line for line in source if line.strip() and not is_unfinished(line)]
     return Rows(len(lines), lambda at: json.loads(lines[at]))
 
 
@@ -150,29 +157,45 @@ def _examples(row: Any, schema: str) -> list[Example]:
     if isinstance(row, str | list | tuple):
         row = {"text" if isinstance(row, str) else "messages": row}
     if not isinstance(row, Mapping):
-        raise TypeError(f"it is a {type(row).__name__}")
-    row = {key: value for key, value in row.items() if value is not None}
+        raise TypeError(f"it is of the type {type(row).__name__}")
+    # Tables give every row every column: Arrow fills the gaps with None, and pandas with NaN.
+    row = {key: value for key, value in row.items() if value is not None and not _is_nan(value)}
+    tools = json.loads(row["tools"] or "null") if isinstance(row.get("tools"), str) else row.get("tools")
     if schema == "dpo":
-        return [_dialogue(row.get("prompt", []), row[side], row.get("tools")) for side in ("chosen", "rejected")]
-    if isinstance(row.get("messages"), str):
-        raise ValueError("its `messages` is one string, not a list")
+        return [_dialogue(row.get("prompt"), row[side], tools) for side in ("chosen", "rejected")]
     if "messages" in row:
-        example = _dialogue([], row["messages"], row.get("tools"))
+        example = _dialogue(None, _alternating(row["messages"]), tools)
     elif "prompt" in row or "text" not in row:
-        example = _dialogue(row["prompt"], row["completion"], row.get("tools"))
+        example = _dialogue(row["prompt"], row["completion"], tools)
+        if schema == "sft" and row["completion"] == "":
+            raise ValueError("its `completion` is empty")
     elif isinstance(row["text"], str) and row["text"]:
         example = Example(text=row["text"])
     else:
-        raise ValueError("its text is empty")
-    if schema == "scored" and not math.isfinite(reward := float(row["reward"])):
-        raise ValueError(f"its reward is {reward}")
-    return [replace(example, reward=float(row["reward"])) if schema == "scored" else example]
+        raise ValueError("its `text` is empty, or is not text")
+    if schema == "scored":
+        example.reward = _reward(row["reward"])
+    return [example]
+
+
+def _reward(value: Any) -> float:
+    with contextlib.suppress(TypeError, ValueError):
+        if math.isfinite(reward := float(value)):
+            return reward
+    raise ValueError(f"its reward is {value!r}, not a number such as 1200.5")
+
+
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, float) and math.isnan(value)
 
 
 def _dialogue(prompt: Any, reply: Any, tools: Any) -> Example:
-    before, after = _messages(prompt, "user"), _messages(reply, "assistant")
-    if after[: len(before)] == before:  # Many preference files repeat the prompt in both answers.
+    before, after = [] if prompt is None else _messages(prompt, "user"), _messages(reply, "assistant")
+    # Many preference files repeat the prompt in both answers, and some with a system message before it.
+    if after[: len(before)] == before:
         after = after[len(before) :]
+    elif isinstance(prompt, str) and after and after[0]["role"] != "assistant":
+        before = []
     if not any(message["role"] == "assistant" for message in after):
         raise ValueError("no message of the assistant's is there to learn")
     if (before + after)[0]["role"] == "assistant":
@@ -180,17 +203,26 @@ def _dialogue(prompt: Any, reply: Any, tools: Any) -> Example:
     return Example(before + after, sum(message["role"] == "assistant" for message in before), tools)
 
 
+def _alternating(messages: Any) -> Any:
+    """Messages, which may be given as strings that alternate between prompt and output."""
+    if isinstance(messages, str | Mapping):
+        raise ValueError("its `messages` is one value, not a list")
+    if all(isinstance(item, str) for item in messages):
+        return [{"role": who, "content": text} for who, text in zip(itertools.cycle(("user", "assistant")), messages)]
+    return messages
+
+
 def _messages(value: Any, role: str) -> list[Message]:
-    """Messages from a string, from strings that alternate between prompt and output, or from messages."""
+    """Messages from a string, a number, one message or several."""
     if isinstance(value, str | numbers.Real):
         return [{"role": role, "content": str(value)}]
-    if all(isinstance(item, str) for item in value):
-        return [{"role": who, "content": text} for who, text in zip(itertools.cycle(("user", "assistant")), value)]
-    if not all(isinstance(item, Mapping) and "role" in item for item in value):
+    value = [value] if isinstance(value, Mapping) else value
+    if not all(
+        isinstance(item, Mapping) and "role" in item and item.keys() & {"content", "tool_calls"} for item in value
+    ):
         raise ValueError("a message needs a `role` and `content`")
     if not all(isinstance(item.get("content"), str | None) for item in value):
         raise ValueError("a message's `content` must be text")
-    # Arrow tables give every message every key that any has.
     return [{"content": ""} | {key: part for key, part in item.items() if part is not None} for item in value]
 
 

@@ -3,41 +3,43 @@
 Episodes of one task are not independent, so intervals count tasks, not episodes.
 """
 
+import contextlib
 import copy
 import itertools
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..envs import UsageError, load_tasks
-from ..envs.tasks import hold_out
+from ..envs import UsageError
 from ..interactions import Episode, InteractionConfig, Summary
 from .config import RolloutConfig, TrainConfig
 from .config_files import merged, refuse_recorded_objects, without_training
-from .play import Player, TextFunction, agent_for, as_text
+from .play import Player, TextFunction, agent_for, call_with_text, output_of
 from .run_folder import require_unused
+from .saved_runs import require_same_split
 
 _Z = 1.96
 """Of a two-sided 95% interval."""
 
 
 class Evaluator:
-    """Plays `tasks`, or the config's own [eval] rows, with the [eval] settings."""
+    """Plays the [eval] rows, or else those that it takes from `player`, with the [eval] settings."""
 
-    def __init__(self, player: Player, tasks: Sequence[Any] | None, metric_fn: TextFunction | None = None) -> None:
+    def __init__(self, player: Player, metric_fn: TextFunction | None = None) -> None:
         config, settings = player.config, player.config.eval
-        self.config, self.metric_fn, self._trains_on = config, metric_fn, player
+        self.config, self.metric_fn, self._shared_pool, self._sampled = config, metric_fn, player.pool, 0
         self.player = copy.copy(player)
         if settings.env is not None or settings.env_args:
             changes = {"env_args": merged(config.env_args, settings.env_args)}
             if settings.env is not None:
                 changes = {"env": settings.env, "env_args": settings.env_args, "reward": None}
             self.player = Player(config.model_copy(update=changes | {"tasks": None}), player.reward_fn)
-        self.player.tasks = tasks if settings.tasks is None else load_tasks(settings.tasks)
-        self.player.pool.check_tasks(self.player.tasks or ())
+        self.player.tasks = player.hold_out()
+        if settings.tasks is not None:
+            self.player.use(settings.tasks)
         self.summary = Summary()
         """Of the latest evaluation's episodes."""
 
@@ -51,7 +53,7 @@ class Evaluator:
     def groups(self) -> int:
         return self.config.eval.groups or (64 if self.player.tasks is None else len(self.player.tasks))
 
-    def variants(self, heads: Any = None) -> Iterator[tuple[str, InteractionConfig, Any]]:
+    def _variants(self, heads: Any = None) -> Iterator[tuple[str, InteractionConfig, Any]]:
         """For each combination of list-valued settings: the suffix of its keys, how to sample, and the guide."""
         settings, base = self.config.eval, self.config.interaction
         steered = heads is not None and heads.guide(1.0) is not None
@@ -67,11 +69,7 @@ class Evaluator:
             values = given | dict(zip(lists, picks, strict=True))
             suffix = "".join(f"@{key}={values[key]:g}" for key in lists)
             beta = values.pop("beta")
-            yield (
-                suffix,
-                base.model_copy(update=values | {"eval_temperature": None}),
-                heads and heads.guide(beta),
-            )
+            yield suffix, base.model_copy(update=values | {"eval_temperature": None}), heads and heads.guide(beta)
 
     def run(
         self,
@@ -82,22 +80,33 @@ class Evaluator:
         watch: Callable[[Iterable[Episode]], Iterable[Episode]] = iter,
     ) -> dict[str, float]:
         """Evaluate once for each variant. Episodes pass through `watch`, and go to `folder` if one is given."""
-        own_pool = self.player.pool is not self._trains_on.pool
-        if own_pool:  # Both pools together must keep to `max_envs`.
-            self._trains_on.close()
-        results, self.summary = {}, Summary()
-        try:
-            for suffix, interaction, guide in self.variants(heads):
+        results, self.summary, size = {}, Summary(), self.config.eval.group_size
+        with contextlib.ExitStack() as stack:
+            if self.player.pool is not self._shared_pool:  # Both pools together must keep to `max_envs`.
+                self._shared_pool.close()
+                stack.enter_context(self.player.pool)
+            for suffix, interaction, guide in self._variants(heads):
                 interaction.output_dir = folder and folder / suffix.lstrip("@")
-                size = self.config.eval.group_size
-                episodes = self.player.play(
-                    agent, interaction, self.groups, size, step=step, validation=True, guide=guide
-                )
-                results |= {key + suffix: value for key, value in self._measure(watch(episodes), agent).items()}
-        finally:
-            if own_pool:
-                self.player.close()
+                episodes = self.player.play(agent, interaction, self.groups, size, step=step, validation=True)
+                with _guided(agent, guide), contextlib.closing(episodes):
+                    results |= {key + suffix: value for key, value in self._measure(watch(episodes), agent).items()}
         return results
+
+    def sample(self, agent: Any, heads: Any, prompts: Any, length: int | None, count: int | None) -> list[str]:
+        """Replies to `count` of the prompts in turn, drawn afresh at each call as the first variant draws them."""
+        if isinstance(prompts, str) or not len(prompts):
+            raise UsageError("sample takes a list of prompts")
+        count = len(prompts) if count is None else count
+        rows = [{"prompt": prompts[at % len(prompts)], "place": at} for at in range(count)]
+        plain = {"env": None, "env_args": {}, "reward": None, "group_reward": None}
+        player = Player(self.config.model_copy(update=plain | {"tasks": rows, "env_isolation": "thread"}))
+        _, interaction, guide = next(self._variants(heads))
+        interaction.max_response_length = length or interaction.max_response_length
+        self._sampled += 1
+        with player.pool, _guided(agent, guide):
+            played = player.play(agent, interaction, count, 1, first_task=self._sampled * count, validation=True)
+            episodes = sorted(played, key=lambda episode: episode.task["place"])
+        return [output_of(episode, interaction.stop_sequences) for episode in episodes]
 
     def _measure(self, episodes: Iterable[Episode], agent: Any) -> dict[str, float]:
         summary, kept = Summary(), []
@@ -118,10 +127,23 @@ class Evaluator:
         else:
             results = {key: value for key, value in results.items() if not key.startswith(("reward", "success"))}
         if self.metric_fn and kept:
-            for name, values in self.metric_fn(**as_text(kept, agent, self.config.interaction)).items():
+            stops = self.config.interaction.stop_sequences
+            for name, values in call_with_text(self.metric_fn, kept, agent, stops).items():
                 values = values.tolist() if hasattr(values, "tolist") else values
                 results[f"metrics/{name}"] = statistics.fmean(values if isinstance(values, Iterable) else [values])
         return results
+
+
+@contextlib.contextmanager
+def _guided(agent: Any, guide: Any) -> Iterator[None]:
+    if guide is None:
+        yield
+        return
+    before, agent.guide = agent.guide, guide
+    try:
+        yield
+    finally:
+        agent.guide = before
 
 
 def reward_interval(groups: list[list[float]]) -> dict[str, float]:
@@ -166,9 +188,11 @@ def evaluator_for(
     refuse_recorded_objects(values)
     config = RolloutConfig(**values)
     player = Player(config, reward_fn)
-    held_out = None if player.tasks is None else hold_out(player.tasks, config.eval.holdout)[1]
-    evaluator = Evaluator(player, held_out, metric_fn)
-    if held_out is not None and not evaluator.player.tasks:
+    holds_out = player.tasks is not None and config.eval.tasks is None
+    if holds_out:
+        require_same_split(settings.get("output_dir"), len(player.tasks or ()), config.eval.holdout)
+    evaluator = Evaluator(player, metric_fn)
+    if holds_out and not evaluator.player.tasks:
         raise UsageError("the run has too few tasks to hold any out; give rows to evaluate on as eval.tasks")
     if not evaluator.ready:
         evaluator.player.require_game()

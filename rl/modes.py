@@ -12,7 +12,6 @@ import torch
 from safetensors.torch import load_file
 
 from ..envs import UsageError, name_of
-from ..envs.tasks import hold_out
 from ..interactions import Episode, Summary
 from .actors import Actor, Served
 from .buffers import Patience, weights_file
@@ -39,8 +38,7 @@ def explore(
     check_scale(config := config.model_copy(update={"mode": "explore"}))
     player = Player(config, reward_fn)
     player.require_game()
-    if player.tasks is not None and config.eval.tasks is None:
-        player.tasks = hold_out(player.tasks, config.eval.holdout)[0]
+    player.hold_out()
     database = Database(RunFolder(config, **({"reward_fn": name_of(reward_fn)} if reward_fn else {})))
     actor, summary = _actor(config, logit_mask), Summary()
     if not config.algorithm.sft_warmup_steps:

@@ -1,5 +1,6 @@
 """Who hears of a run's progress. A terminal, a tracker or a test is an `Observer` in `trainer.observers`."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -79,10 +80,9 @@ class Printer(Observer):
 def by_variant(stats: Mapping[str, float]) -> dict[str, dict[str, float]]:
     """An evaluation's results under each suffix, such as "@beta=1", or under "" if there is none."""
     variants: dict[str, dict[str, float]] = {}
-    for key, value in stats.items():
-        cut = key.rfind("@", 0, key.index("=")) if "@" in key.partition("=")[0] and "=" in key else len(key)
-        if key != "step":
-            variants.setdefault(key[cut:], {})[key[:cut]] = value
+    for key in (key for key in stats if key != "step"):
+        name = re.sub(r"(@\w+=[^@]+)+$", "", key)
+        variants.setdefault(key.removeprefix(name), {})[name] = stats[key]
     return variants
 
 

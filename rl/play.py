@@ -1,14 +1,15 @@
 """From settings to episodes: what `train`, `rollout` and `eval` share. A `Player` is built before any model loads."""
 
 import contextlib
-import functools
+import inspect
 import math
 import numbers
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
 
 from ..agents.api import ApiAgent, is_api
 from ..envs import EnvPool, TaskEnv, UsageError, load_object, load_tasks, one_turn
+from ..envs.tasks import hold_out
 from ..interactions import Episode, EpisodeWriter, InteractionConfig, InteractionManager
 from ..interactions.files import step_file
 from ..interactions.vocabulary import keep_tokenizer
@@ -30,13 +31,26 @@ class Player:
 
     def __init__(self, config: RolloutConfig, reward_fn: TextFunction | None = None) -> None:
         self.config, self.reward_fn = config, reward_fn
-        self.tasks = None if config.tasks is None else load_tasks(config.tasks)
         self.group_reward = load_object(config.group_reward)
         self.rewarded = not (config.env is None and config.reward is None and reward_fn is None)
         """Whether anything pays a reward. Without one, prompts can still be answered."""
         env = config.env if config.env is not None else Prompt if config.reward is None else one_turn(config.reward)
         self.pool = EnvPool(env, config.env_args, config.env_isolation, config.max_envs)
-        self.pool.check_tasks(self.tasks or ())
+        self.tasks: Sequence[Any] | None = None
+        if config.tasks is not None:
+            self.use(config.tasks)
+
+    def use(self, tasks: Any) -> None:
+        """Play these rows from now on."""
+        self.tasks = load_tasks(tasks)
+        self.pool.check_tasks(self.tasks)
+
+    def hold_out(self) -> Sequence[Any] | None:
+        """Give up the rows that are kept for evaluation, unless [eval] has its own."""
+        if self.tasks is None or self.config.eval.tasks is not None:
+            return None
+        self.tasks, held = hold_out(self.tasks, self.config.eval.holdout)
+        return held
 
     @property
     def ready(self) -> bool:
@@ -59,8 +73,7 @@ class Player:
         step: int = 0,
         first_task: int = 0,
         validation: bool = False,
-        guide: Any = None,
-    ) -> Iterator[Episode]:
+    ) -> Generator[Episode]:
         """Episodes as they end. They are written to `interaction.output_dir`, if it is set."""
         # `reward_fn` scores a whole rollout in one call, and an episode is written only once it has its reward.
         settings = interaction.model_copy(update={"output_dir": None}) if self.reward_fn else interaction
@@ -74,10 +87,10 @@ class Player:
             step=step,
             first_task=first_task,
         )
-        with _guided(agent, guide), contextlib.closing(episodes):
-            if self.reward_fn is None:
-                yield from episodes
-                return
+        if self.reward_fn is None:
+            yield from episodes
+            return
+        with contextlib.closing(episodes):
             scored = in_order(list(episodes))
         _add_scores([each for each in scored if each.turns and not each.failed], self.reward_fn, agent, interaction)
         if interaction.output_dir:
@@ -86,9 +99,6 @@ class Player:
                     writer.write(episode)
             keep_tokenizer(interaction.output_dir, agent)
         yield from scored
-
-    def close(self) -> None:
-        self.pool.close()
 
 
 def check_sources(config: TrainConfig) -> None:
@@ -134,29 +144,23 @@ def in_order(episodes: list[Episode]) -> list[Episode]:
     return sorted(episodes, key=lambda episode: (episode.group, len(episode.id), episode.id))
 
 
-def as_text(episodes: Sequence[Episode], agent: Any, interaction: InteractionConfig) -> dict[str, list[Any]]:
-    """The arguments of a `TextFunction`."""
+def call_with_text(function: TextFunction, episodes: Sequence[Episode], agent: Any, stops: Sequence[str]) -> Any:
+    """What `function` makes of these episodes. As in trlX it may take the `tokenizer` too, if it names that."""
     seq2seq = getattr(getattr(getattr(agent, "model", None), "config", None), "is_encoder_decoder", False)
     separator = (agent.tokenizer.sep_token or "<sep>") if seq2seq else ""
     prompts = [next((m["content"] for m in each.messages if m["role"] == "user"), "") for each in episodes]
-    cut = functools.partial(_before_stop, stops=interaction.stop_sequences)
-    outputs = ["\n".join(cut(turn.action) for turn in episode.turns) for episode in episodes]
-    rows = [episode.task if isinstance(episode.task, Mapping) else {} for episode in episodes]
-    columns = {key: [row.get(key) for row in rows] for key in {key for row in rows for key in row} - {"prompt"}}
+    outputs = [output_of(episode, stops) for episode in episodes]
     samples = [prompt + separator + output for prompt, output in zip(prompts, outputs, strict=True)]
-    return columns | {"samples": samples, "prompts": prompts, "outputs": outputs}
+    rows = [episode.task if isinstance(episode.task, Mapping) else {} for episode in episodes]
+    columns: Any = {key: [row.get(key) for row in rows] for key in {key for row in rows for key in row} - {"prompt"}}
+    if "tokenizer" in inspect.signature(function).parameters:
+        columns["tokenizer"] = getattr(agent, "tokenizer", None)
+    return function(**columns | {"samples": samples, "prompts": prompts, "outputs": outputs})
 
 
-@contextlib.contextmanager
-def _guided(agent: Any, guide: Any) -> Iterator[None]:
-    if guide is None:
-        yield
-        return
-    before, agent.guide = agent.guide, guide
-    try:
-        yield
-    finally:
-        agent.guide = before
+def output_of(episode: Episode, stops: Sequence[str]) -> str:
+    """An episode's replies, a line each, without their stop sequences."""
+    return "\n".join(_before_stop(turn.action, stops) for turn in episode.turns)
 
 
 def _before_stop(text: str, stops: Sequence[str]) -> str:
@@ -165,7 +169,7 @@ def _before_stop(text: str, stops: Sequence[str]) -> str:
 
 
 def _add_scores(episodes: list[Episode], reward_fn: TextFunction, agent: Any, interaction: InteractionConfig) -> None:
-    scores = reward_fn(**as_text(episodes, agent, interaction)) if episodes else []
+    scores = call_with_text(reward_fn, episodes, agent, interaction.stop_sequences) if episodes else []
     if not hasattr(scores, "__len__") or len(scores) != len(episodes):
         raise UsageError(f"reward_fn must return one score for each of its {len(episodes)} samples")
     for episode, score in zip(episodes, scores, strict=True):

@@ -21,10 +21,10 @@ import tomli_w
 from ..envs import UsageError
 from .config import TrainConfig
 from .config_files import flattened, recorded
-from .saved_runs import checkpoints_in, numbered
+from .saved_runs import FORMAT as FORMAT
+from .saved_runs import checkpoints_in, numbered, record_of, require_same_split
 from .saved_runs import step_of as step_of
 
-FORMAT = 1
 STATE = "state.json"
 OPTIMIZER = "optimizer.safetensors"
 METRICS, EVALUATIONS = "metrics.jsonl", "evaluations.jsonl"
@@ -49,7 +49,7 @@ class RunFolder:
         self.settings = recorded(config)
         flat = flattened(self.settings) | hooks
         self.identity = {key: value for key, value in flat.items() if key not in FREE_KEYS}
-        self._rows: int | None = self._record().get("rows")
+        self._rows: int | None = record_of(self._path).get("rows")
         self._refuse_other_contents()
 
     @property
@@ -60,7 +60,7 @@ class RunFolder:
     @property
     def finished(self) -> bool:
         """Whether `model/` already holds the weights after `steps` steps, or more."""
-        return self._record().get("finished", 0) >= self.config.steps and (self.path / "model").is_dir()
+        return record_of(self._path).get("finished", 0) >= self.config.steps and (self.path / "model").is_dir()
 
     def checkpoints(self) -> list[Path]:
         """The complete ones, oldest first."""
@@ -87,12 +87,9 @@ class RunFolder:
         return step in scores and (best is None or scores[step] > scores[step_of(best)])
 
     def require_rows(self, rows: int) -> None:
-        """Which rows a step plays, and which are held out, follows from their number. So that must not change."""
-        if self.checkpoints() and self._rows not in (None, rows):
-            raise UsageError(
-                f"{self.path} holds a run on {self._rows:,} tasks, and there are now {rows:,}, so held-out rows would "
-                "mix with those that it trained on; mend a row in its place, or set another output_dir"
-            )
+        """Record how many tasks the run has. Once it has a checkpoint, that is settled."""
+        if self.checkpoints():
+            require_same_split(self.path, rows, self.config.eval.holdout)
         self._rows = rows
 
     def require_room(self, size: int = 0) -> None:
@@ -131,7 +128,7 @@ class RunFolder:
             # A finished run whose checkpoints were deleted must not start again over its own results.
             saved = [*map(step_of, self.checkpoints())]
             has_results = not saved or (self.path / "model").exists()
-            reached = max([self._record().get("finished", 0) * has_results, *saved])
+            reached = max([record_of(self._path).get("finished", 0) * has_results, *saved])
             if reached > step:
                 raise UsageError(
                     f"{self.path} has reached step {reached}, but this trainer is at step {step}; set a new "
@@ -144,7 +141,11 @@ class RunFolder:
     def claim(self, **changes: Any) -> None:
         """Record whose folder this is."""
         make_folder(self.path)
-        record = self._record() | {"format": FORMAT, "folder": str(self.path.resolve()), "settings": self.identity}
+        record = record_of(self._path) | {
+            "format": FORMAT,
+            "folder": str(self.path.resolve()),
+            "settings": self.identity,
+        }
         record |= {"rows": self._rows, **changes}
         _write(self.path / "run.json", json.dumps(record, indent=1))
         _write(self.path / "config.toml", tomli_w.dumps(self.settings | {"output_dir": str(self.path.resolve())}))
@@ -168,13 +169,10 @@ class RunFolder:
             shutil.copytree(newest, folder, ignore=ignore, copy_function=_link_or_copy, dirs_exist_ok=True)
         self.claim(finished=step_of(newest))
 
-    def _record(self) -> dict[str, Any]:
-        return _read_json(self._path / "run.json") if self._path and (self._path / "run.json").is_file() else {}
-
     def _refuse_other_contents(self) -> None:
         if self._path is None:
             return
-        if not (record := self._record()):
+        if not (record := record_of(self._path)):
             require_unused(self._path)
         elif self.checkpoints() or self.lines(METRICS) or (self._path / "model").exists():
             before, now = record["settings"], self.identity
@@ -235,12 +233,6 @@ def make_folder(path: Path) -> None:
         raise UsageError(f"cannot make the folder {path}: {error.strerror}") from None
 
 
-def read_state(checkpoint: Path) -> dict[str, Any]:
-    if not (checkpoint / STATE).is_file():
-        raise UsageError(f"{checkpoint} is not a checkpoint: it has no {STATE}")
-    return _read_json(checkpoint / STATE)
-
-
 @contextlib.contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """A folder to fill, which becomes `path` only once it is whole and on disk."""
@@ -276,16 +268,6 @@ def _remove(folder: Path) -> None:
     doomed = folder.with_name(folder.name + ".old.partial")
     shutil.rmtree(doomed, ignore_errors=True)
     shutil.rmtree(folder.rename(doomed))
-
-
-def _read_json(file: Path) -> dict[str, Any]:
-    try:
-        record = json.loads(file.read_text())
-    except ValueError as error:
-        raise UsageError(f"{file} is damaged: {error}") from None
-    if not isinstance(record, dict) or record.get("format") != FORMAT:
-        raise UsageError(f"{file} is not of format {FORMAT}, the one that this version of turngym reads")
-    return record
 
 
 def _write(file: Path, text: str) -> None:

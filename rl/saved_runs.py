@@ -9,6 +9,9 @@ from typing import Any
 
 from ..envs import UsageError
 
+FORMAT = 1
+"""Of run.json, and of a checkpoint's state.json."""
+
 
 def is_run(path: Any) -> bool:
     return isinstance(path, str | os.PathLike) and os.path.isfile(Path(path).expanduser() / "run.json")
@@ -24,7 +27,7 @@ def trained_weights(run: str | os.PathLike[str]) -> str:
     run = Path(run).expanduser()
     steps = {step_of(path): path for path in checkpoints_in(run)}
     if (run / "model").is_dir():
-        steps[_record(run).get("finished", 0)] = run / "model"
+        steps[record_of(run).get("finished", 0)] = run / "model"
     if not steps:
         raise UsageError(f"the run {run} has saved no weights yet; to play another model, give it as --model")
     return str(steps[max(steps)])
@@ -36,7 +39,7 @@ def with_trained_model(settings: Mapping[str, Any], changes: Mapping[str, Any]) 
     # A live model was trained in place.
     if "model" in changes or not is_run(run) or not isinstance(model, str | os.PathLike):
         return dict(settings)
-    trained = str(_record(Path(str(run)).expanduser()).get("settings", {}).get("model"))
+    trained = str(record_of(run).get("settings", {}).get("model"))
     if Path(trained).name != Path(model).name and not is_run(model):
         raise UsageError(f"{run} holds a run of {trained}, not of {model}; say which to play with --model")
     return {**settings, "model": trained_weights(str(run)), "tokenizer": None}  # It is saved with the weights.
@@ -56,8 +59,27 @@ def step_of(path: Path) -> int:
     return int(path.stem.split("-")[1])
 
 
-def _record(run: Path) -> dict[str, Any]:
+def require_same_split(run: Any, rows: int, holdout: float) -> None:
+    """Which rows a run plays, and which it holds out, follows from their number. So that must not change."""
+    record = record_of(run)
+    before = record.get("rows"), record.get("settings", {}).get("eval.holdout")
+    if before[0] is not None and before != (rows, holdout):
+        raise UsageError(
+            f"{run} holds a run on {before[0]:,} tasks with eval.holdout {before[1]:g}, not {rows:,} with {holdout:g}, "
+            "so rows that it trained on would pass for held out; a row can be mended, but none added or removed"
+        )
+
+
+def record_of(run: Any) -> dict[str, Any]:
+    """What a folder's run.json says, if it has one."""
+    return read_json(Path(run).expanduser() / "run.json") if is_run(run) else {}
+
+
+def read_json(file: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads((run / "run.json").read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise UsageError(f"{run / 'run.json'} is damaged: {error}") from None
+        record = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise UsageError(f"{file} is damaged: {error}") from None
+    if not isinstance(record, dict) or record.get("format") != FORMAT:
+        raise UsageError(f"{file} is not of format {FORMAT}, the one that this version of turngym reads")
+    return record

@@ -12,23 +12,23 @@ import torch
 from pydantic import TypeAdapter
 from safetensors import SafetensorError
 
-from ..envs import EnvError, UsageError, load_tasks, name_of
-from ..envs.tasks import hold_out
+from ..envs import EnvError, UsageError, name_of
 from ..interactions import Episode, Summary
 from . import shaping
 from .batch import Batch
-from .config import AlgorithmConfig, EvalConfig, TrainConfig
+from .config import AlgorithmConfig, TrainConfig
 from .evaluation import Evaluator
 from .interrupts import Interrupts
 from .metrics import log_advantages, play_stats, policy_stats
 from .observers import Observer, Printer
 from .optimizer import learning_rate
 from .parallel import learner_for
-from .play import Player, TextFunction, agent_for, as_text
+from .play import Player, TextFunction, agent_for
 from .ranks import Ranks
 from .registry import SAMPLE_STRATEGIES, register_trainer
 from .rounds import rounds_for
-from .run_folder import EVALUATIONS, FORMAT, METRICS, STATE, atomic_folder, read_state, require_replaceable
+from .run_folder import EVALUATIONS, METRICS, STATE, atomic_folder, require_replaceable
+from .saved_runs import FORMAT, read_json
 from .trackers import TRACKERS
 from .weights import check_memory
 
@@ -78,7 +78,6 @@ class Trainer:
         """The latest step's worst and best episode."""
         self._played: list[Episode] = []
         self._interrupts = Interrupts()
-        self._sampled = 0
 
         # Whatever can be refused is refused before the model loads.
         self.ranks = Ranks.joined(config.device)
@@ -86,12 +85,9 @@ class Trainer:
         if self.ranks.leads and not self.folder.finished:
             self.folder.require_room()
         self.player = Player(config, reward_fn)
-        held_out = None
         if self.player.tasks is not None:
             self.folder.require_rows(len(self.player.tasks))
-        if self.player.tasks is not None and config.eval.tasks is None:
-            self.player.tasks, held_out = hold_out(self.player.tasks, config.eval.holdout)
-        self.evaluator = Evaluator(self.player, held_out, metric_fn)
+        self.evaluator = Evaluator(self.player, metric_fn)
         self.strategy = SAMPLE_STRATEGIES[config.algorithm.sample_strategy](self)
         self.rounds = rounds_for(self)
         self._memory = check_memory(config, self.ranks.count)
@@ -210,7 +206,7 @@ class Trainer:
 
     def add_eval_pipeline(self, prompts: Any) -> None:
         """Evaluate on these prompts, or rows of tasks."""
-        self.evaluator.player.tasks = load_tasks(prompts)
+        self.evaluator.player.use(prompts)
 
     def evaluate(self, folder: Path | None = None) -> Stats:
         """Evaluate the current weights, as `[eval]` says."""
@@ -221,20 +217,8 @@ class Trainer:
 
     def sample(self, prompts: Sequence[Any], length: int | None = None, n_samples: int | None = None) -> list[str]:
         """Replies of up to `length` tokens, drawn as in evaluation. `n_samples` goes round the prompts in order."""
-        count = len(prompts) if n_samples is None else n_samples
-        rows = [{"prompt": prompts[at % len(prompts)], "place": at} for at in range(count)]
-        plain = {"env": None, "env_args": {}, "reward": None, "group_reward": None, "eval": EvalConfig()}
-        player = Player(self.config.model_copy(update=plain | {"tasks": rows, "env_isolation": "thread"}))
-        _, interaction, guide = next(self.evaluator.variants(self.learner.heads))
-        interaction.max_response_length = length or interaction.max_response_length
-        self._sampled += 1
         agent = self.rounds.latest() if self.learner.sharded else self.agent
-        with player.pool:
-            played = player.play(
-                agent, interaction, count, 1, first_task=self._sampled * count, validation=True, guide=guide
-            )
-            episodes = sorted(played, key=lambda episode: episode.task["place"])
-        return as_text(episodes, self.agent, interaction)["outputs"]
+        return self.evaluator.sample(agent, self.learner.heads, prompts, length, n_samples)
 
     def save(self, directory: str | Path | None = None) -> Path:
         """Write the full training state, to the run's checkpoints unless a folder is given. It opens as a model too."""
@@ -264,7 +248,7 @@ class Trainer:
             raise UsageError("this run has no checkpoint to load")
         path = self.folder.checkpoints()[-1] if directory is None else Path(directory).expanduser()
         try:
-            progress = TypeAdapter(Progress).validate_python(read_state(path))
+            progress = TypeAdapter(Progress).validate_python(read_json(path / STATE))
             self.learner.load(path)
             self.rounds.load(path)
         except (OSError, SafetensorError, KeyError, RuntimeError, ValueError) as error:

@@ -17,7 +17,7 @@ from training import WORDS, Repeat, chat, lines, weights
 
 from turngym.envs import UsageError
 from turngym.interactions import read_episodes
-from turngym.rl import Observer
+from turngym.rl import Observer, evaluate
 
 CHATS = [{"messages": chat(word, other), "reward": word == other} for word in WORDS for other in WORDS]
 RUNS = {
@@ -209,15 +209,17 @@ def test_everyone_who_may_read_a_run_may_read_its_weights(tmp_path):
     assert len(modes) == 1
 
 
-def test_a_run_does_not_resume_on_another_number_of_tasks(tmp_path):
+def test_a_run_is_neither_resumed_nor_evaluated_on_another_number_of_tasks(tmp_path):
     file = tmp_path / "tasks.jsonl"
     file.write_text('"a"\n' * 40)
-    trainer(tmp_path / "run", tasks=file, steps=1).learn()
+    (first := trainer(tmp_path / "run", tasks=file, steps=1)).learn()
     file.write_text('"b"\n' * 40)
     assert trainer(tmp_path / "run", tasks=file).progress.step == 1
     file.write_text('"a"\n' * 41)
-    with pytest.raises(UsageError, match="on 40 tasks, and there are now 41"):
+    with pytest.raises(UsageError, match=r"on 40 tasks.*not 41"):
         trainer(tmp_path / "run", tasks=file)
+    with pytest.raises(UsageError, match="would pass for held out"):
+        evaluate(first.config)
 
 
 def contents(folder):

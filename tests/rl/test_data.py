@@ -1,4 +1,5 @@
 import json
+import math
 
 import pytest
 import tiny
@@ -39,6 +40,8 @@ def learned(agent, source, schema="sft", count=1):
         ({"prompt": "a", "completion": "b"}, "b|"),
         ({"prompt": "2 + 2", "completion": 4}, "4|"),
         ({"prompt": [user("a"), assistant("shown"), user("c")], "completion": [assistant("d")]}, "d|"),
+        ({"prompt": user("a"), "completion": assistant("b")}, "b|"),
+        ({"prompt": "a", "completion": "b", "messages": math.nan, "tools": ""}, "b|"),
         (["a", "b", "c", "d"], "b|d|"),
         ({"text": "hello"}, "ello|"),
         ("hello", "ello|"),
@@ -61,6 +64,20 @@ def test_a_pair_becomes_two_episodes_with_the_chosen_first(agent, row):
     (chosen, _), _ = Dataset([row], "dpo", 0).read(0, 1, agent, 4096)
     assert learned(agent, [row], "dpo") == ["yes|", "no|"]
     assert chosen.messages == [user("q"), assistant("yes")]
+
+
+def test_a_prompt_beside_two_whole_conversations_is_not_said_twice(agent):
+    opening = [{"role": "system", "content": "s"}, user("q")]
+    row = {"prompt": "q", "chosen": [*opening, assistant("yes")], "rejected": [*opening, assistant("no")]}
+    (chosen, _), _ = Dataset([row], "dpo", 0).read(0, 1, agent, 4096)
+    assert chosen.messages == row["chosen"]
+
+
+def test_a_row_that_the_chat_template_refuses_is_named():
+    template = "{% if messages[0].content == 'x' %}{{ raise_exception('no x') }}{% endif %}" + tiny.CHATML
+    rows = [["a", "b"], ["x", "b"]]
+    with pytest.raises(UsageError, match="row 2: the chat template refuses it: no x"):
+        learned(tiny.agent(tokenizer=tiny.tokenizer(template=template)), rows, count=2)
 
 
 def test_text_that_spells_a_control_token_stays_text(agent):
@@ -105,10 +122,16 @@ def test_failed_episodes_are_left_out_and_rewards_are_standardised(tmp_path, age
         ("sft", {"messages": [user("a"), assistant(["b"])]}, "must be text"),
         ("sft", {"messages": "[]"}, "not a list"),
         ("sft", {"text": ""}, "empty"),
+        ("sft", {"prompt": "a", "completion": ""}, "empty"),
+        ("sft", {"prompt": "a", "completion": math.nan}, "it has no 'completion'"),
+        ("sft", {"prompt": "a", "completion": ["b", "c"]}, "needs a `role`"),
+        ("sft", {"messages": [user("a"), {"role": "assistant", "text": "b"}]}, "needs a `role` and `content`"),
         ("dpo", {"prompt": "a", "chosen": "b"}, "it has no 'rejected'"),
         ("dpo", {"chosen": "a", "rejected": "b"}, "no prompt"),
         ("scored", {"text": "a"}, "it has no 'reward'"),
-        ("scored", {"text": "a", "reward": "nan"}, "its reward is nan"),
+        ("scored", {"text": "a", "reward": "nan"}, "its reward is 'nan'"),
+        ("scored", {"text": "a", "reward": "1,5"}, "its reward is '1,5', not a number"),
+        ("sft", {"Prompt": "a"}, "it has no 'prompt', only .'Prompt'"),
     ],
 )
 def test_a_bad_row_is_named_when_the_file_is_opened(tmp_path, schema, row, cause):

@@ -27,8 +27,9 @@ def only(tokenizer, successors):
 def test_reward_fn_scores_a_whole_step_with_the_tasks_columns(tmp_path, family, separator):
     calls = []
 
-    def reward_fn(samples, prompts, outputs, worth):
+    def reward_fn(samples, prompts, outputs, worth, tokenizer):
         calls.append(len(samples))
+        assert tokenizer.encode("a")
         assert samples == [prompt + separator + output for prompt, output in zip(prompts, outputs, strict=True)]
         return torch.tensor(worth)
 
