@@ -69,6 +69,11 @@ class PrefixCache:
         path.add(slots)
         path.used = self._clock = self._clock + 1
 
+    def name_last(self, path: Path, stand_in: int, token: int) -> None:
+        """Say which token the last slot of `path` holds. If that one was cached already, this slot is not shared."""
+        parent = path.slots.item(-2)
+        self._children.setdefault((parent, token), self._children.pop((parent, stand_in)))
+
     def has(self, count: int) -> bool:
         return len(self._free) >= count
 
@@ -90,9 +95,8 @@ class PrefixCache:
             holders[path.slots] -= 1
             held -= int(np.count_nonzero(holders[path.slots] == 0))
             path.length = 0
-        if held < len(self._children):
-            alive = holders.tolist()
-            self._children = {key: slot for key, slot in self._children.items() if alive[slot]}
+        alive = holders.tolist()
+        self._children = {key: slot for key, slot in self._children.items() if alive[slot]}
         self._free = [*range(size - 1, self._size - 1, -1), *np.flatnonzero(holders == 0)[::-1].tolist()]
         self._size = size
         return self.has(count)

@@ -57,6 +57,8 @@ class Draft:
         self.stop: Stop | None = None
         self.legal: tuple[int, ...] | None = None
         """The tokens that may be sampled next; None is all."""
+        self.free = not (choices or successors)
+        """Whether `legal` stays None."""
         self._chat, self._successors = chat, successors
         self._tail = max((len(stop.encode(errors="replace")) for stop in stop_sequences), default=0)
         # Only a token that holds one of these, or part of a character, can complete a stop sequence.

@@ -23,22 +23,32 @@ def draw(network: Network, hidden: Tensor, drafts: list[Draft], guide: Guide | N
     alike: dict[tuple[Sampling, bool], list[int]] = defaultdict(list)
     for row, draft in enumerate(drafts):
         alike[draft.request.sampling, draft.legal is None].append(row)
-    for (sampling, free), rows in alike.items():
-        some, states = [drafts[row] for row in rows], hidden if len(alike) == 1 else hidden[rows]
-        columns, forbidden = (None, None) if free else legal_columns([d.legal or () for d in some], hidden.device)
-        if guide is None:
-            logits = network.logits(states, columns)
-        else:
-            logits = guide(network.logits(states), states)[:, slice(None) if columns is None else columns]
-        if forbidden is not None:
-            logits = logits.masked_fill(forbidden, -math.inf)
-        uniform = torch.tensor([draft.random.random() for draft in some], dtype=torch.float64)
-        picks, logprobs = sample(logits, uniform.to(hidden.device), sampling)
-        tokens = picks if columns is None else columns[picks]
-        for draft, token, logprob in zip(some, tokens.tolist(), logprobs.tolist(), strict=True):
-            if not math.isfinite(logprob):
-                raise UsageError("the model's logits are not finite: its weights are broken, or training has diverged")
-            draft.accept(token, logprob)
+    for rows in alike.values():
+        some = [drafts[row] for row in rows]
+        accept(some, *draw_alike(network, hidden if len(alike) == 1 else hidden[rows], some, guide))
+
+
+def draw_alike(network: Network, hidden: Tensor, drafts: list[Draft], guide: Guide | None) -> tuple[Tensor, Tensor]:
+    """For drafts with one way of sampling, all free or all restricted: tokens [N] and log-probs [N] on the device."""
+    columns = forbidden = None
+    if drafts[0].legal is not None:
+        columns, forbidden = legal_columns([draft.legal or () for draft in drafts], hidden.device)
+    if guide is None:
+        logits = network.logits(hidden, columns)
+    else:
+        logits = guide(network.logits(hidden), hidden)[:, slice(None) if columns is None else columns]
+    if forbidden is not None:
+        logits = logits.masked_fill(forbidden, -math.inf)
+    uniform = torch.tensor([draft.random.random() for draft in drafts], dtype=torch.float64, pin_memory=hidden.is_cuda)
+    picks, logprobs = sample(logits, uniform.to(hidden.device, non_blocking=hidden.is_cuda), drafts[0].request.sampling)
+    return picks if columns is None else columns[picks], logprobs
+
+
+def accept(drafts: list[Draft], tokens: Tensor, logprobs: Tensor) -> None:
+    for draft, token, logprob in zip(drafts, tokens.tolist(), logprobs.tolist(), strict=True):
+        if not math.isfinite(logprob):
+            raise UsageError("the model's logits are not finite: its weights are broken, or training has diverged")
+        draft.accept(token, logprob)
 
 
 def sample(logits: Tensor, uniform: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:

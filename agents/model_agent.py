@@ -69,7 +69,8 @@ class ModelAgent(TokenAgent):
         network = self.network(frozen=True)
         if not self.fast:
             return PlainStepper(network, self.traits.cached, self.guide)
-        return Scheduler(self._runner(network, self._slots(self.traits.slot_size)), self.guide)
+        scheduler = network.kernels.scheduler if network.kernels else Scheduler
+        return scheduler(self._runner(network, self._slots(self.traits.slot_size)), self.guide)
 
     def _slots(self, slot_size: int) -> int:
         """The capacity of a pool that keeps this many numbers for each token."""

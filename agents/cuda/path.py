@@ -14,6 +14,7 @@ from ..network import Network
 from ..tiled_attention import TiledAttention
 from ..tree import Tree
 from . import head
+from .ahead import AheadScheduler
 from .attention import TreeAttention, tile_length
 from .compiling import LayerCompiler
 from .runner import GraphRecorder, Heads, KernelRunner
@@ -23,6 +24,8 @@ _WORTH_COMPILING = 100_000_000
 
 
 class Kernels:
+    scheduler = AheadScheduler
+
     def __init__(self, network: Network) -> None:
         """Raises `UnsupportedError` if anything gives another result than the portable code."""
         self.device, self.dtype, self.tile = network.device, network.dtype, tile_length(network.model.config)

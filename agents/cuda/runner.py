@@ -87,6 +87,8 @@ class KernelRunner(Runner):
         }
         self._buffer = torch.empty(8 * first_size, dtype=torch.int32, device=network.device)
         self._grow_pool(first_size)
+        self.drawn: Tensor | None = None
+        """Tokens on the device. Once there are any, a negative token `-1 - i` stands for `drawn[i]`."""
 
     def _grow_pool(self, slots: int) -> None:
         self._spare = min(slots, self.capacity)
@@ -108,6 +110,9 @@ class KernelRunner(Runner):
             self._buffer = self._buffer.new_empty(2 * len(staged))
             self._forget_graphs()
         self._buffer[: len(staged)].copy_(staged, non_blocking=True)
+        if self.drawn is not None:
+            ids = self._buffer[: len(tokens)]
+            ids.copy_(torch.where(ids < 0, self.drawn[(-1 - ids).clamp_min(0)], ids))
         # A bucket's first pass compiles and loads whatever it needs, which a capture may not; its second is captured.
         compute = partial(self._compute, size)
         if size not in self._graphs or self._record is None:
@@ -139,6 +144,5 @@ class KernelRunner(Runner):
         ids, positions, written = (column.long() for column in self._buffer[: 3 * size].view(3, size))
         tiles, table = self._buffer[3 * size : 7 * size].view(size, 4), self._buffer[7 * size :]
         attend = Pool(self.pool, written, tiles, table, self.tile)
-        return self.network.body(input_ids=ids[None], position_ids=positions[None], use_cache=False, attend=attend)[0][
-            0
-        ]
+        hidden, _ = self.network.body(input_ids=ids[None], position_ids=positions[None], use_cache=False, attend=attend)
+        return hidden[0]

@@ -16,6 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from turngym.agents.attention import Run, UnsupportedError
+from turngym.agents.cache import PrefixCache
 from turngym.agents.cuda import compiling, head
 from turngym.agents.cuda.compiling import LayerCompiler
 from turngym.agents.cuda.path import Kernels
@@ -69,6 +70,30 @@ def assert_matches_portable(agent, tolerance=1e-4, **budgets):
 )
 def test_sampling_and_learning_match_the_portable_code(family, device):
     assert_matches_portable(agent_with_kernels(family, device, pool_tokens=60), token_budget=8, logit_budget=100)
+
+
+@pytest.mark.parametrize("pool_tokens", [60, pytest.param(1000, marks=pytest.mark.slow)])
+def test_planning_a_pass_before_the_last_one_s_tokens_arrive_changes_no_episode(pool_tokens, device, monkeypatch):
+    class Mixed(Chatter):
+        """One group picks from choices in its second turn, and the other writes freely."""
+
+        def reset(self, *, seed=None, options=None):
+            self.picks = seed == seeds.setdefault("first", seed)
+            return super().reset(seed=seed, options=options)
+
+        def step(self, action):
+            return *super().step(action)[:4], {"choices": ["a b", "a c", "d"]} if self.picks else {}
+
+    def tokens():
+        manager = InteractionManager(agent, InteractionConfig(max_response_length=6, max_turns=2))
+        episodes = manager.rollout(Mixed, groups=2, group_size=3, seed=0)
+        return [[each.tokens for each in episode.sequences] for episode in episodes]
+
+    agent, seeds, named = agent_with_kernels("llama", device, pool_tokens=pool_tokens), {}, []
+    name_last = PrefixCache.name_last
+    monkeypatch.setattr(PrefixCache, "name_last", lambda *given: named.append(given) or name_last(*given))
+    ahead, agent.kernels = tokens(), None
+    assert ahead == tokens() and len(named) > 10
 
 
 def test_a_replayed_pass_follows_its_inputs_even_after_the_buffer_and_the_pool_have_grown(device):
