@@ -59,7 +59,7 @@ class Family:
         """Made on first use: with `choices`, the output layer is never needed whole."""
         weights, bias = [member["weight"] for member in self.members], self._bias()
         if products := self._products(weights):
-            return partial(products.multiply, right=products.pack_rows(weights), bias=bias)
+            return partial(products.multiply, products.pack_rows(weights), bias)
         weight, onednn = _joined(weights, self.dtype), torch.ops.mkldnn
         if torch.backends.mkldnn.is_available() and (self.dtype == torch.float32 or onednn._is_mkldnn_bf16_supported()):
             weight = onednn._reorder_linear_weight(weight, 32)  # twice as fast for a decode step's few rows

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable
 from operator import attrgetter, itemgetter
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from llvmlite import binding, ir
@@ -39,21 +39,22 @@ def _in_parallel(_: Any, address: Any, count: Any, threads: Any, arguments: Any)
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
         address, count, threads, packed = values
         kinds, void, pointer = (types.int64, *arguments), ir.VoidType(), cgutils.voidptr_t
-        job = cast(Any, cgutils.make_anonymous_struct(builder, [count.type(0), count, address, packed]))
+        job = cgutils.make_anonymous_struct(builder, [count.type(0), count, address, packed])
 
         worker = ir.Function(builder.module, ir.FunctionType(void, [pointer]), "worker")
         worker.linkage = "internal"
         inner = ir.IRBuilder(worker.append_basic_block())
         shared = inner.bitcast(worker.args[0], job.type.as_pointer())
         end, body, given = (inner.load(cgutils.gep_inbounds(inner, shared, 0, field)) for field in (1, 2, 3))
-        body = inner.inttoptr(body, context.call_conv.get_function_type(types.none, kinds).as_pointer())
+        signature = context.call_conv.get_function_type(types.none, kinds)
+        body = inner.inttoptr(body, signature.as_pointer())
         inner.branch(loop := worker.append_basic_block())
         inner.position_at_end(loop)
         index = inner.atomic_rmw("add", cgutils.gep_inbounds(inner, shared, 0, 0), count.type(1), "monotonic")
         with inner.if_then(inner.icmp_signed(">=", index, end)):
             inner.ret_void()
         given = [index, *cgutils.unpack_tuple(inner, given)]
-        outputs = [cgutils.alloca_once(inner, kind.pointee) for kind in body.type.pointee.args[:2]]
+        outputs = [cgutils.alloca_once(inner, kind.pointee) for kind in signature.args[:2]]
         inner.call(body, [*outputs, *given])  # Numba's convention: places for a result and an error come first
         inner.branch(loop)
 

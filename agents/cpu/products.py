@@ -9,6 +9,7 @@ cache lines, with a pair of neighbours along the depth in each lane.
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -118,39 +119,49 @@ def _multiply(
                     store(at + LANES, high[i])
 
 
-def _product(out: Tensor, left: Tensor, right: Tensor, rows: int, packed: int) -> Tensor:
-    (panels, steps, _, _), threads = right.shape, torch.get_num_threads()
+@lru_cache(maxsize=4096)
+def _cut_up(rows: int, panels: int, steps: int, threads: int) -> tuple[int, tuple[int, ...]]:
+    """The number of pieces of work, and the sizes that `_multiply` takes."""
     blocks = max(1, -(-rows * 2 * steps // _BLOCK))
     block = max(1, -(-rows // (blocks * PANEL))) * PANEL
     blocks = -(-rows // block)
-    cuts = min(panels, -(-threads * min(16, 1 + rows // 128) // max(1, blocks)))  # each cut interrupts the prefetching
-    _multiply(blocks * cuts, out, left, right, rows, panels, steps, block, cuts, packed)
-    return out
+    wanted = threads * min(16, 1 + rows // 128)  # more would even out the threads, but each interrupts the prefetching
+    cuts = min(panels, -(-wanted // max(1, blocks)))
+    return blocks * cuts, (rows, panels, steps, block, cuts)
 
 
-def multiply(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """[..., K], panels of [K, N], [N] -> [..., N]"""
-    *leading, depth = left.shape
-    panels, steps, _, _ = right.shape
+def multiply(right: Tensor, bias: Tensor | None, left: Tensor) -> Tensor:
+    """Panels of [K, N], [N], [..., K] -> [..., N]"""
+    (*leading, depth), (panels, steps, _, _) = left.shape, right.shape
     if depth != 2 * steps or left.dtype != torch.bfloat16:
         raise TypeError(f"a product takes bfloat16 rows of {2 * steps}, and not {left.dtype} rows of {depth}")
-    out = _product(left.new_empty(*leading, panels * PANEL), left.contiguous(), right, left.numel() // depth, 0)
+    out = left.new_empty(*leading, panels * PANEL)
+    count, sizes = _cut_up(math.prod(leading), panels, steps, torch.get_num_threads())
+    _multiply(count, out, left.contiguous(), right, *sizes, 0)
     return out if bias is None else out.add_(bias)
+
+
+def _multiply_transposed(left: Tensor, right: Tensor) -> Tensor:
+    """Panels of [K, M], panels of [K, N] -> [M, N] in float32"""
+    out = left.new_empty(len(left) * PANEL, len(right) * PANEL, dtype=torch.float32)
+    count, sizes = _cut_up(len(out), len(right), right.shape[1], torch.get_num_threads())
+    _multiply(count, out, left, right, *sizes, 1)
+    return out
 
 
 class _Linear(Operation):
     @staticmethod
     def compute(x: Tensor, *weights: Tensor) -> Tensor:
-        return multiply(x, pack_rows(weights))
+        return multiply(pack_rows(weights), None, x)
 
     @staticmethod
     def gradients(to_out: Tensor, x: Tensor, *weights: Tensor) -> tuple[Tensor | None, ...]:
-        to_x = multiply(to_out, pack_columns(weights)) if x.requires_grad else None
+        to_x = multiply(pack_columns(weights), None, to_out) if x.requires_grad else None
         if not any(weight.requires_grad for weight in weights):
             return to_x, *(None for _ in weights)
         left, right = (pack_columns([each.reshape(-1, each.shape[-1]).contiguous()]) for each in (to_out, x))
-        parts = zip(weights, left.split_with_sizes([len(weight) // PANEL for weight in weights]), strict=True)
-        return to_x, *(_product(torch.empty_like(w, dtype=torch.float32), part, right, len(w), 1) for w, part in parts)
+        parts = left.split_with_sizes([len(weight) // PANEL for weight in weights])
+        return to_x, *(_multiply_transposed(part, right) for part in parts)
 
 
 def linear(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:

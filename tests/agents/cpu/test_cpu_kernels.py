@@ -87,7 +87,7 @@ def test_joined_products_match_a_linear_layer(count, dtype):
 def test_a_product_rounds_as_torch_does_and_keeps_what_is_not_finite():
     weight = torch.randn(32, 32) * torch.logspace(-20, 20, 32)
     weight[3, 3] = torch.tensor(-1, dtype=torch.int32).view(torch.float32)  # the NaN that rounding up would wrap to 0
-    out = products.multiply(torch.eye(32).bfloat16(), products.pack_rows([weight])).T
+    out = products.multiply(products.pack_rows([weight]), None, torch.eye(32).bfloat16()).T
     assert out[3].isnan().all() and torch.equal(out[4:], weight[4:].bfloat16())
 
 
@@ -95,7 +95,7 @@ def test_a_product_refuses_rows_that_it_would_read_past():
     packed = products.pack_rows([torch.randn(32, 64)])
     for rows_given in torch.randn(4, 32).bfloat16(), torch.randn(4, 64):
         with pytest.raises(TypeError, match="bfloat16 rows of 64"):
-            products.multiply(rows_given, packed)
+            products.multiply(packed, None, rows_given)
 
 
 @pytest.mark.parametrize("count", [1, 50])
