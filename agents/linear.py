@@ -1,6 +1,6 @@
 """A view's linear layers on a CPU: those with one input are one product, on weights laid out for the processor."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -8,42 +8,64 @@ import torch
 from torch import Tensor, nn
 
 from .cpu import cpu_kernels
-from .view import masters
+from .view import is_hooked, masters
 
 _SAME_INPUT = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
+_AMD = torch.cpu.get_capabilities().get("sse4a", False)
 
 
-def join_linears(view: nn.Module, dtype: torch.dtype, frozen: bool) -> None:
-    """Give each large linear layer its `family`. A `frozen` view casts and lays out its weights only once."""
-    for module in view.modules():
-        linear = {name: child for name, child in module.named_children() if _large(child)}
-        families = [[linear.pop(name) for name in names] for names in _SAME_INPUT if linear.keys() >= set(names)]
-        for members in families + [[alone] for alone in linear.values()]:
-            family = Family([masters(member) for member in members], dtype, frozen)
-            for index, member in enumerate(members):
-                vars(member).update(family=family, forward=partial(family.part, index))
+def join_linears(module: nn.Module, dtype: torch.dtype, frozen: bool) -> None:
+    """Give each large linear layer of a view its `family`. A `frozen` view casts and lays out its weights only once."""
+    linear = {name: child for name, child in module.named_children() if _joins(child)}
+    for name, child in module.named_children():
+        if name not in linear:
+            join_linears(child, dtype, frozen)
+    families = [[linear.pop(name) for name in names] for names in _SAME_INPUT if linear.keys() >= set(names)]
+    for members in families + [[alone] for alone in linear.values()]:
+        family = Family(members, dtype, frozen)
+        for index, member in enumerate(members):
+            for part in member.modules():
+                vars(part)["family"] = family
+            member.forward = partial(family.part, index)
 
 
-def _large(module: nn.Module) -> bool:
-    return type(module) is nn.Linear and min(masters(module)["weight"].shape) >= 128
+def share_layouts(views: Iterable[nn.Module]) -> None:
+    """Have frozen views of models with weights in common keep one laid-out copy of those."""
+    seen: dict[tuple[int, ...], _Product] = {}
+    for module in (module for view in views for module in view.modules()):
+        if family := vars(module).get("family"):
+            family.base = seen.setdefault(tuple(each["weight"].data_ptr() for each in family.base.members), family.base)
+
+
+def _joins(module: Any) -> bool:
+    """Whether it is a large linear layer, bare or under one plain LoRA adapter."""
+    if (type(module).__module__, type(module).__name__) != ("peft.tuners.lora.layer", "Linear"):
+        return type(module) is nn.Linear and min(masters(module)["weight"].shape) >= 128
+    changed = module.disable_adapters or module.merged or module.lora_variant or any(module.lora_bias.values())
+    one = len(module.lora_A) == 1 and list(module.lora_A) == module.active_adapters
+    return one and not changed and not is_hooked(module) and _joins(module.base_layer)
 
 
 class Family:
     """Linear layers that read the same input. Calling it gives their outputs side by side."""
 
-    def __init__(self, members: list[Mapping[str, Any]], dtype: torch.dtype, frozen: bool) -> None:
-        self.members, self.dtype, self.frozen = members, dtype, frozen
-        self.sizes = [len(member["weight"]) for member in members]
+    def __init__(self, members: list[Any], dtype: torch.dtype, frozen: bool) -> None:
+        self.base = _Product([masters(getattr(member, "base_layer", member)) for member in members], dtype, frozen)
+        self.sizes = [len(member["weight"]) for member in self.base.members]
+        self._loras = {
+            index: (masters(member.lora_A[name]), masters(member.lora_B[name]), member.scaling[name])
+            for index, member in enumerate(members)
+            for name in getattr(member, "lora_A", ())
+        }
+        self._kept = self._adapter() if frozen and self._loras else None
         self._input: Tensor | None = None
         self._parts: dict[int, Tensor] = {}
 
     def __call__(self, input: Tensor) -> Tensor:
-        if self.frozen:
-            return self._packed(input)
-        weights = [member["weight"] for member in self.members]
-        if products := self._products(weights):
-            return products.linear(input, weights, self._bias())
-        return nn.functional.linear(input, _joined(weights, self.dtype), self._bias())
+        if not self._loras:
+            return self.base(input)
+        down, up = self._kept or self._adapter()
+        return self.base(input) + up(down(input))
 
     def part(self, index: int, input: Tensor) -> Tensor:
         """One member's output. The first to be called computes for all that are then given the same input."""
@@ -54,19 +76,44 @@ class Family:
         self._input = input if len(self._parts) > 1 else None
         return self._parts.pop(index)
 
+    def _adapter(self) -> list["_Product"]:
+        """The members' adapters as one, with its rank padded to suit the kernels."""
+        down = torch.cat([a["weight"] for a, _, _ in self._loras.values()])
+        ups = {index: b["weight"] * scale for index, (_, b, scale) in self._loras.items()}
+        up = torch.block_diag(*(ups.get(index, down.new_zeros(size, 0)) for index, size in enumerate(self.sizes)))
+        spare = -len(down) % 32
+        factors = nn.functional.pad(down, (0, 0, 0, spare)), nn.functional.pad(up, (0, spare))
+        return [_Product([{"weight": each, "bias": None}], self.base.dtype, self.base.frozen) for each in factors]
+
+
+class _Product:
+    """By turngym's own kernels where they are the fastest, else by oneDNN or torch."""
+
+    def __init__(self, members: list[Mapping[str, Any]], dtype: torch.dtype, frozen: bool) -> None:
+        self.members, self.dtype, self.frozen = members, dtype, frozen
+
+    def __call__(self, input: Tensor) -> Tensor:
+        if self.frozen:
+            return self._packed(input)
+        weights, bias = [member["weight"] for member in self.members], self._bias()
+        if products := self._kernels(weights):
+            return products.linear(input, weights, bias)
+        by_onednn = _AMD and self.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+        return (_OneDnnLinear.apply if by_onednn else nn.functional.linear)(input, _joined(weights, self.dtype), bias)
+
     @cached_property
     def _packed(self) -> Callable[[Tensor], Tensor]:
         """Made on first use: with `choices`, the output layer is never needed whole."""
         weights, bias = [member["weight"] for member in self.members], self._bias()
-        if products := self._products(weights):
+        if products := self._kernels(weights):
             return partial(products.multiply, products.pack_rows(weights), bias)
         weight, onednn = _joined(weights, self.dtype), torch.ops.mkldnn
         if torch.backends.mkldnn.is_available() and (self.dtype == torch.float32 or onednn._is_mkldnn_bf16_supported()):
-            weight = onednn._reorder_linear_weight(weight, 32)  # twice as fast for a decode step's few rows
-            return lambda input: onednn._linear_pointwise.default(input, weight, bias, "none", [], "")
+            # Twice as fast for a decode step's few rows.
+            return partial(_onednn_linear, weight=onednn._reorder_linear_weight(weight, 32), bias=bias)
         return partial(nn.functional.linear, weight=weight, bias=bias)
 
-    def _products(self, weights: list[Tensor]) -> Any:
+    def _kernels(self, weights: list[Tensor]) -> Any:
         kernels = cpu_kernels()
         return kernels.products if kernels and kernels.products.serve(weights, self.dtype) else None
 
@@ -79,3 +126,25 @@ class Family:
 
 def _joined(parts: list[Tensor], dtype: torch.dtype) -> Tensor:
     return parts[0].to(dtype) if len(parts) == 1 else torch.cat([part.to(dtype) for part in parts])
+
+
+def _onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(input, weight, bias, "none", [], "")
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    """torch multiplies float32 with MKL, which on AMD's processors reaches half of oneDNN's rate."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(input, weight)
+        return _onednn_linear(input, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (input, weight), wanted, rows = ctx.saved_tensors, ctx.needs_input_grad, grads[0].flatten(0, -2)
+        return (
+            _onednn_linear(grads[0], weight.T) if wanted[0] else None,
+            _onednn_linear(rows.T, input.flatten(0, -2).T) if wanted[1] else None,
+            rows.sum(0) if wanted[2] else None,
+        )

@@ -78,3 +78,8 @@ def masters(module: nn.Module) -> Mapping[str, Any]:
     """The uncast parameters behind one module of a view."""
     parameters = module._parameters
     return parameters.masters if isinstance(parameters, _Cast) else parameters
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether anything inside it has hooks, which would not run if its forward pass were replaced."""
+    return any(part._forward_hooks or part._forward_pre_hooks for part in module.modules() if part is not module)

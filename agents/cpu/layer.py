@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..attention import Attend
+from ..view import is_hooked
 from .rows import Gate, Norm, rotate
 from .vectors import LANES
 
@@ -31,7 +32,7 @@ def _fits(layer: Any) -> bool:
         and not (
             config.hidden_size % LANES or config.intermediate_size % LANES or layer.self_attn.head_dim % (2 * LANES)
         )
-        and not any(part._forward_hooks or part._forward_pre_hooks for part in parts.values())
+        and not is_hooked(layer)
         and all(
             type(part).__module__ == type(layer).__module__
             for name, part in parts.items()
@@ -82,5 +83,5 @@ class _Layer:
         if self.rotates:
             cos, sin = cos.contiguous(), sin.contiguous()
             q, k = rotate(q, cos, sin), rotate(k, cos, sin)
-        x = self.out(attend(self.index, q, k, v, self.scale, self.window, None).view(length, -1)).add_(x)
-        return self.down(Gate.run(self.up(_norm(self.norms[1], x)))).add_(x).unsqueeze(0)
+        x = x + self.out(attend(self.index, q, k, v, self.scale, self.window, None).view(length, -1))
+        return (x + self.down(Gate.run(self.up(_norm(self.norms[1], x))))).unsqueeze(0)

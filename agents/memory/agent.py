@@ -11,12 +11,11 @@ from pydantic import ValidationError
 from ...envs import UsageError, name_of
 from ..api import is_api
 from ..engine import Engine, Stepper
+from ..linear import share_layouts
 from ..model_agent import ModelAgent
-from ..network import Network
 from ..settings import explained
 from ..token_agent import TokenAgent
 from ..types import Reply, Request
-from ..view import masters
 from .config import MemoryConfig, is_memory, read_record
 from .loom import Points
 from .parts import Memory, frozen_twin
@@ -58,21 +57,13 @@ class MemoryAgent(ModelAgent):
         networks = {"reasoner": self.network(frozen=True)}
         for part in self.hosts.keys() - networks.keys():
             networks[part] = self.hosts[part].network(getattr(self.memory, part).lm, frozen=True)
-        _share_packed_weights(list(networks.values()))
+        share_layouts(network.model for network in networks.values())
         slots = self._slots(sum(host.traits.slot_size for host in self.hosts.values()))
         return MemoryStepper(self.memory, self.points, networks, partial(self._runner, slots=slots), self.guide)
 
     def _stamp(self) -> Callable[[], object]:
         weights = list(self.memory.own().values())
         return lambda: (self.version, sum(weight._version for weight in weights))
-
-
-def _share_packed_weights(networks: list[Network]) -> None:
-    """A frozen view lays its linear layers out afresh on first use. Layers with one weight get one such copy."""
-    forwards: dict[int, Any] = {}
-    for module in (module for network in networks for module in network.model.modules()):
-        if isinstance(vars(module).get("forward"), partial) and "weight" in masters(module):
-            module.forward = forwards.setdefault(masters(module)["weight"].data_ptr(), module.forward)
 
 
 def with_memory(model: Any, tokenizer: Any, settings: Any, seed: int, load: Callable[..., Any]) -> MemoryAgent:

@@ -94,6 +94,17 @@ def test_cpu_kernels_in_bfloat16_train_adapters_past_the_token_budget():
         assert (ours.grad - stock.grad).norm() < 0.05 * stock.grad.norm() if stock.requires_grad else ours.grad is None
 
 
+@pytest.mark.parametrize("options", [{}, {"use_rslora": True, "r": 40}, {"use_dora": True}, {"lora_bias": True}])
+def test_they_match_with_adapters_on_some_of_the_joined_projections(options):
+    agent = tiny.agent("qwen2", config=WIDE | {"initializer_range": 0.1})
+    adapters = peft.LoraConfig(target_modules=["q_proj", "v_proj", "up_proj"], init_lora_weights=False, **options)
+    agent.model = peft.get_peft_model(agent.model, adapters)
+    assert_matches_stock(agent, play(agent, groups=1))
+    with agent.model.disable_adapter():
+        (sequence,) = play(agent, groups=1, group_size=1)[0].sequences
+        torch.testing.assert_close(sampled([sequence]), stock_logprobs(agent.model, sequence), atol=1e-4, rtol=0)
+
+
 def test_a_hook_inside_a_layer_still_runs():
     agent = tiny.agent("llama", config=SHARP | WIDE)
     agent.model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, out: out / 2)
