@@ -65,7 +65,7 @@ class Family:
         if not self._loras:
             return self.base(input)
         down, up = self._kept or self._adapter()
-        return self.base(input) + up(down(input))
+        return self.base(input).add_(up(down(input)))
 
     def part(self, index: int, input: Tensor) -> Tensor:
         """One member's output. The first to be called computes for all that are then given the same input."""

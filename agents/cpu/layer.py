@@ -83,5 +83,5 @@ class _Layer:
         if self.rotates:
             cos, sin = cos.contiguous(), sin.contiguous()
             q, k = rotate(q, cos, sin), rotate(k, cos, sin)
-        x = x + self.out(attend(self.index, q, k, v, self.scale, self.window, None).view(length, -1))
-        return (x + self.down(Gate.run(self.up(_norm(self.norms[1], x))))).unsqueeze(0)
+        x = self.out(attend(self.index, q, k, v, self.scale, self.window, None).view(length, -1)).add_(x)
+        return self.down(Gate.run(self.up(_norm(self.norms[1], x)))).add_(x).unsqueeze(0)
