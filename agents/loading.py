@@ -149,8 +149,13 @@ def _load_model(name: str, dtype: torch.dtype) -> Any:
         with _opening(name), warnings.catch_warnings():
             warnings.filterwarnings("error", "Found missing adapter keys")
             return PeftModel.from_pretrained(model, name, is_trainable=True)
-    kind = AutoModelForSeq2SeqLM if _open(AutoConfig, name).is_encoder_decoder else AutoModelForCausalLM
-    return open_whole(kind, name, dtype=dtype)
+    return open_whole(model_kind(name)[0], name, dtype=dtype)
+
+
+def model_kind(name: str) -> tuple[Any, Any]:
+    """The class that opens a model, and the model's config."""
+    shape = _open(AutoConfig, name)
+    return AutoModelForSeq2SeqLM if shape.is_encoder_decoder else AutoModelForCausalLM, shape
 
 
 def open_whole(kind: Any, name: str | Path, **options: Any) -> Any:

@@ -10,10 +10,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
 from ..agents.loading import without_progress_bars
+from ..envs import UsageError
 from .batch import Batch, Prediction, spread
 from .config import AlgorithmConfig, TrainConfig
 from .losses import needed, objective
@@ -23,6 +25,9 @@ from .run_folder import OPTIMIZER
 from .scoring import Scorer
 from .trunk import TrunkScorer, scorer_for
 from .weights import Weights, load_weights, prepare
+
+_CHANGED = WeakSet[Any]()
+"""The models that have been trained in place in this process."""
 
 
 class Learner:
@@ -69,6 +74,7 @@ class Learner:
         sums: Counter[str] = Counter()
         norms: list[float] = []
         self.optimizer.clear()
+        _CHANGED.add(self.weights.model)
         minibatches = [rows for _ in range(config.epochs) for rows in _minibatches(units, config.minibatch_size, order)]
         if config.advantage != "none":
             # The first minibatch finds its old log-probs as it trains; the other rows meet weights that have moved.
@@ -157,6 +163,13 @@ class Learner:
             (folder / "chat_template.jinja").write_text(self._template, encoding="utf-8")
         self.heads.save(folder)
         self.optimizer.save(folder / OPTIMIZER)
+
+    def require_first_reference(self) -> None:
+        """A checkpoint does not hold the reference: a run that resumes takes it from the model again."""
+        if self.weights.reference is not None and self.weights.model in _CHANGED:
+            raise UsageError(
+                "this model was trained in place, so it is no longer the run's reference; to resume, load it again"
+            )
 
     def load(self, folder: Path) -> None:
         self._load_weights(folder)

@@ -8,6 +8,7 @@ nothing. A folder that holds anything else is never written to.
 import contextlib
 import itertools
 import json
+import math
 import os
 import shutil
 import time
@@ -21,9 +22,7 @@ import tomli_w
 from ..envs import UsageError
 from .config import TrainConfig
 from .config_files import flattened, recorded
-from .saved_runs import FORMAT as FORMAT
-from .saved_runs import checkpoints_in, numbered, record_of, require_same_split
-from .saved_runs import step_of as step_of
+from .saved_runs import FORMAT, checkpoints_in, numbered, record_of, require_same_split, step_of
 
 STATE = "state.json"
 OPTIMIZER = "optimizer.safetensors"
@@ -94,12 +93,12 @@ class RunFolder:
 
     def require_room(self, size: int = 0) -> None:
         """Refuse a place that cannot take a checkpoint of `size` bytes, before any work is done that would be lost."""
-        path = (self._path or Path("runs")).absolute()
+        path = (self._path / "checkpoints" if self._path else Path("runs")).absolute()
         place = next(each for each in (path, *path.parents) if os.path.exists(each))
         if not (place.is_dir() and os.access(place, os.W_OK | os.X_OK)):
             raise UsageError(f"cannot write to {path}: {place} is read-only, or no folder; set another output_dir")
         if (free := shutil.disk_usage(place).free) < size:
-            raise UsageError(f"a checkpoint takes {size / 2**20:,.0f} MiB, and {path} has {free / 2**20:,.0f} MiB free")
+            raise UsageError(f"a checkpoint takes {size / 1e6:,.1f} MB, and {path} has {free / 1e6:,.1f} MB free")
 
     def lines(self, name: str) -> list[dict[str, Any]]:
         """The lines of metrics.jsonl or evaluations.jsonl, but for any that a kill or a power cut left broken."""
@@ -107,11 +106,13 @@ class RunFolder:
         for line in file.read_bytes().splitlines() if file.exists() else ():
             with contextlib.suppress(ValueError):
                 lines.append(json.loads(line))
-        return lines
+        return [line for line in lines if isinstance(line, dict) and "step" in line]
 
     def append(self, name: str, line: dict[str, Any]) -> None:
         # JSON has no NaN or infinity, and strict readers refuse a file that holds them.
-        line = {key: None if value != value or value in (1e999, -1e999) else value for key, value in line.items()}
+        line = {
+            key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in line.items()
+        }
         with open(self.path / name, "a") as file:
             file.write(json.dumps(line) + "\n")
 
@@ -141,12 +142,8 @@ class RunFolder:
     def claim(self, **changes: Any) -> None:
         """Record whose folder this is."""
         make_folder(self.path)
-        record = record_of(self._path) | {
-            "format": FORMAT,
-            "folder": str(self.path.resolve()),
-            "settings": self.identity,
-        }
-        record |= {"rows": self._rows, **changes}
+        own = {"format": FORMAT, "folder": str(self.path.resolve()), "settings": self.identity, "rows": self._rows}
+        record = record_of(self._path) | own | changes
         _write(self.path / "run.json", json.dumps(record, indent=1))
         _write(self.path / "config.toml", tomli_w.dumps(self.settings | {"output_dir": str(self.path.resolve())}))
 
@@ -175,15 +172,15 @@ class RunFolder:
         if not (record := record_of(self._path)):
             require_unused(self._path)
         elif self.checkpoints() or self.lines(METRICS) or (self._path / "model").exists():
-            before, now = record["settings"], self.identity
-            for key in sorted(key for key in {*before, *now} if before.get(key) != now.get(key)):
+            before, now = record.get("settings", {}), self.identity
+            there, here = record.get("folder", "."), self._path.resolve()
+            for key in sorted({*before, *now}):
+                old, new = before.get(key, "unset"), now.get(key, "unset")
                 # A project that has moved as a whole names the same files, as seen from the run.
-                if _seen_from(record["folder"], before.get(key)) == _seen_from(self._path.resolve(), now.get(key)):
-                    continue
-                raise UsageError(
-                    f"{self._path} holds a different run: its {key} is {before.get(key, 'unset')!r}, "
-                    f"not {now.get(key, 'unset')!r}; set another output_dir"
-                )
+                if old != new and _seen_from(there, old) != _seen_from(here, new):
+                    raise UsageError(
+                        f"{self._path} holds a different run: its {key} is {old!r}, not {new!r}; set another output_dir"
+                    )
 
     def _rewind(self, step: int) -> None:
         for pattern in "model*.partial", "vllm-*.partial", "checkpoints/*.partial":
@@ -255,11 +252,10 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 
 def _seen_from(folder: str | Path, value: Any) -> Any:
-    if isinstance(value, list | dict):
-        return [
-            _seen_from(folder, item)
-            for item in (sorted(map(list, value.items())) if isinstance(value, dict) else value)
-        ]
+    if isinstance(value, dict):
+        return {key: _seen_from(folder, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_seen_from(folder, item) for item in value]
     return os.path.relpath(value, folder) if isinstance(value, str) and os.path.isabs(value) else value
 
 

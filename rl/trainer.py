@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 from safetensors import SafetensorError
 
 from ..envs import EnvError, UsageError, name_of
-from ..interactions import Episode, Summary
+from ..interactions import Episode, InteractionConfig, Summary
 from . import shaping
 from .batch import Batch
 from .config import AlgorithmConfig, TrainConfig
@@ -66,16 +66,13 @@ class Trainer:
     ) -> None:
         if stop_sequences is not None:
             stops = [stop_sequences] if isinstance(stop_sequences, str) else list(stop_sequences)
-            config = config.model_copy(
-                update={"interaction": config.interaction.model_copy(update={"stop_sequences": stops})}
-            )
+            interaction = InteractionConfig.model_validate(dict(config.interaction) | {"stop_sequences": stops})
+            config = config.model_copy(update={"interaction": interaction})
         self.config, self.train_mode = config, train_mode
         self.observers: list[Observer] = [Printer(), *(TRACKERS[name]() for name in dict.fromkeys(config.trackers))]
         self.progress = Progress(config.algorithm.kl_coef)
         self.summary = Summary()
         """Of all the episodes that this trainer has played to learn from."""
-        self.samples: list[Episode] = []
-        """The latest step's worst and best episode."""
         self._played: list[Episode] = []
         self._interrupts = Interrupts()
 
@@ -90,7 +87,7 @@ class Trainer:
         self.evaluator = Evaluator(self.player, metric_fn)
         self.strategy = SAMPLE_STRATEGIES[config.algorithm.sample_strategy](self)
         self.rounds = rounds_for(self)
-        self._memory = check_memory(config, self.ranks.count)
+        check_memory(config, self.ranks.count)
 
         self.agent = agent_for(config, trainable=not config.trains_adapters, local=True)
         if not hasattr(self.agent, "model"):
@@ -100,6 +97,7 @@ class Trainer:
         self.learner = learner_for(self.agent, config, self.ranks)
         self.agent.version = 0
         if self.folder.checkpoints():
+            self.learner.require_first_reference()
             self.load()
 
     def learn(
@@ -141,7 +139,7 @@ class Trainer:
         before, step, start = self.progress, self.progress.step + 1, time.perf_counter()
         self.progress, self._played = replace(before, strategy=dict(before.strategy)), []
         try:
-            batch, stats, self.samples = self.strategy.sample(step)
+            batch, stats, _ = self.strategy.sample(step)
             sampled = time.perf_counter()
             settings = self._settings(step, batch)
             batch = self.learner.review(batch, settings)
@@ -236,7 +234,7 @@ class Trainer:
                 self.learner.save(folder)
                 self.rounds.save(folder)
                 (folder / STATE).write_text(json.dumps({"format": FORMAT, **asdict(self.progress)}))
-        except (OSError, SafetensorError) as error:
+        except Exception as error:  # On a full disk, safetensors has an error of its own, and tokenizers a bare one.
             raise OSError(f"could not save {path}, and earlier checkpoints are untouched: {error}") from error
         return path
 
@@ -255,25 +253,23 @@ class Trainer:
             cause = f"it has no {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:400]
             way_on = "; move it away to resume from the one before" * (path in self.folder.checkpoints()[1:])
             raise UsageError(f"{path} is damaged, or is not a checkpoint of this model: {cause}{way_on}") from error
-        self.progress = progress
-        self.agent.version = self.progress.step
+        self.progress, self.agent.version = progress, progress.step
 
     def describe(self) -> dict[str, str]:
         """The first lines of a run."""
-        config, tasks = self.config, self.player.tasks
+        config, tasks, held_out = self.config, self.player.tasks, self.evaluator.player.tasks or ()
         work = f"{config.groups} groups of {config.group_size}" if self.strategy.plays else f"{self.strategy.rows} rows"
+        trained = sum(weight.numel() for weight in self.learner.weights.trainable.values())
+        resuming = f", resuming after step {self.progress.step}" if self.progress.step else ""
         lines = {
-            "model": name_of(config.model),
+            "model": f"{name_of(config.model)}, with {trained / 1e6:,.1f}M weights that train",
             "path": self.agent.path,
             "scale": self.rounds.describe(),
-            "memory": self._memory,
             "env": config.env is not None and self.player.pool.name,
-            "tasks": tasks is not None
-            and f"{len(tasks):,} to train on, {len(self.evaluator.player.tasks or ()):,} to evaluate on",
+            "tasks": tasks is not None and f"{len(tasks):,} to train on, {len(held_out):,} to evaluate on",
             "data": len(self.strategy.data) and f"{len(self.strategy.data):,} rows",
             "algorithm": f"{config.algorithm.name}, {config.steps} steps of {work}, lr {config.optimizer.lr:g}",
-            "output": str(self.folder.path)
-            + (f", resuming after step {self.progress.step}" if self.progress.step else ""),
+            "output": f"{self.folder.path}{resuming}",
         }
         return {label: text for label, text in lines.items() if text}
 

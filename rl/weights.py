@@ -11,7 +11,7 @@ from torch import nn
 
 from ..agents.adapters import read_tensors, seeded, with_lora
 from ..agents.hardware import free_memory, pick_device, pick_dtype
-from ..agents.loading import open_whole
+from ..agents.loading import model_kind, open_whole
 from ..envs import UsageError
 from .config import TrainConfig
 from .heads import Heads, heads_for
@@ -92,19 +92,18 @@ def _require_saveable(model: Any) -> None:
             raise UsageError(f"the model could not be saved after training: {error}") from None
 
 
-def check_memory(config: TrainConfig, ranks: int = 1) -> str | None:
-    """Refuse a run whose weights and optimizer cannot fit, before loading any. Returns a line about its needs."""
+def check_memory(config: TrainConfig, ranks: int = 1) -> None:
+    """Refuse a run whose weights and optimizer cannot fit, before loading any."""
     if not isinstance(config.model, str | Path) or is_adapter(config.model) or config.memory:
-        return None
-    try:
-        shape = transformers.AutoConfig.from_pretrained(config.model, trust_remote_code=False)
-    except Exception:
-        return None  # `load_agent` says what is wrong with the name.
+        return
     device = pick_device(config.device)
     dtype = pick_dtype(config.dtype, device)
-    kind = transformers.AutoModelForSeq2SeqLM if shape.is_encoder_decoder else transformers.AutoModelForCausalLM
-    with torch.device("meta"):
-        model = kind.from_config(shape, dtype=dtype if config.lora else torch.float32)
+    try:
+        kind, shape = model_kind(str(Path(config.model).expanduser()))
+        with torch.device("meta"):
+            model = kind.from_config(shape, dtype=dtype if config.lora else torch.float32)
+    except ValueError:
+        return  # `load_agent` says what is wrong with the model.
     size = sum(parameter.numel() for parameter in model.parameters())
     weights = prepare(model, config, dtype)
     trained = sum(parameter.numel() for parameter in weights.trainable.values())
@@ -115,9 +114,8 @@ def check_memory(config: TrainConfig, ranks: int = 1) -> str | None:
     needed += 0 if config.lora or dtype == torch.float32 else size * dtype.itemsize
     if config.shard and ranks > 1:  # Each rank loads the whole before it keeps its part.
         needed = max(stored, needed // ranks)
-    free = free_memory(device)
-    line = f"training {trained / 1e6:,.1f}M weights takes at least {needed / _GIB:.1f} GiB"
-    if needed > free:
+    if needed > (free := free_memory(device)):
+        line = f"training {trained / 1e6:,.1f}M weights takes at least {needed / _GIB:.1f} GiB"
         remedies = [
             (not config.lora, f"train adapters with --lora.r 16 (about {size * dtype.itemsize / _GIB * 1.05:.1f} GiB)"),
             (weights.reference is not None and not config.lora, "drop the reference with --algorithm.kl-coef 0"),
@@ -127,7 +125,6 @@ def check_memory(config: TrainConfig, ranks: int = 1) -> str | None:
         ]
         advice = ", or ".join(remedy for applies, remedy in remedies if applies)
         raise UsageError(f"{config.model} does not fit: {line}, and {device} has {free / _GIB:.1f} GiB free; {advice}")
-    return f"{line}, of {free / _GIB:.1f} GiB free"
 
 
 @torch.no_grad()
@@ -142,7 +139,9 @@ def load_weights(model: Any, folder: Path) -> None:
             raise KeyError(name)
         return
     # Through `from_pretrained`, since transformers renames and regroups the weights of some families when it saves.
-    saved = dict(open_whole(type(model), folder, dtype=torch.float32, use_safetensors=True).named_parameters())
+    # With our own config: another family's would be read as this family's defaults, which are billions of weights.
+    options = {"config": model.config, "dtype": torch.float32, "use_safetensors": True}
+    saved = dict(open_whole(type(model), folder, **options).named_parameters())
     for name, parameter in trained.items():
         parameter.copy_(saved[name])
 

@@ -285,6 +285,9 @@ def test_save_and_load_carry_the_full_state_to_another_run(tmp_path):
         whole.save(tmp_path)
     with pytest.raises(UsageError, match="not a checkpoint of this model"):
         trainer(tmp_path / "other", shape={"hidden_size": 16}).load(tmp_path / "kept")
+    trainer(tmp_path / "gpt2", family="gpt2").save(tmp_path / "foreign")
+    with pytest.raises(UsageError, match="lacks 21 of a LlamaForCausalLM's weights"):
+        whole.load(tmp_path / "foreign")
 
 
 def test_a_checkpoint_of_a_later_format_is_refused(tmp_path):

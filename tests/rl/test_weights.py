@@ -96,7 +96,7 @@ def test_the_reference_stays_the_first_model_and_copies_only_what_trains(tmp_pat
     own = {id(weight) for weight in trainer.agent.model.parameters()}
     for name, weight in learner.weights.reference.named_parameters():
         assert (id(weight) not in own) == name.startswith(copied)
-    batch = Batch.of(trainer.samples)
+    batch = Batch.of(trainer.preview(3))
     expected = learner.predict(batch, model=first).logprobs
     torch.testing.assert_close(learner.predict(batch, model=learner.weights.reference).logprobs, expected)
     assert not torch.allclose(learner.predict(batch).logprobs, expected, atol=1e-3)
@@ -128,6 +128,13 @@ def test_a_trunk_above_weights_that_train_is_not_kept(tmp_path):
     model.model.layers[0].requires_grad_(False)
     trainer = training.trainer(tmp_path, model=model, algorithm={"epochs": 2})
     assert type(trainer.learner.scorer) is Scorer
+
+
+def test_a_model_that_was_trained_in_place_cannot_be_the_reference_of_its_resumed_run(tmp_path):
+    first = training.trainer(tmp_path, algorithm={"kl_coef": 0.1}, steps=1)
+    first.learn()
+    with pytest.raises(UsageError, match="no longer the run's reference"):
+        Trainer(first.config.model_copy(update={"steps": 2}))
 
 
 def test_only_ppo_and_dpo_keep_a_reference_by_default(tmp_path):
