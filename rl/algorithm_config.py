@@ -22,7 +22,7 @@ class AlgorithmConfig(Settings):
 
     model_config = ConfigDict(extra="allow")
 
-    name: str = "grpo"
+    name: str = Field(default="grpo", frozen=True)
     """grpo, ppo, rloo, reinforce++, remax, opmd, dapo, gspo, cispo, gigpo, rebn, mix, rft, sft, dpo or ilql."""
     advantage: str = "grpo"
     """A registered advantage, in place of the algorithm's own."""

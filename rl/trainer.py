@@ -77,6 +77,7 @@ class Trainer:
         self._interrupts = Interrupts()
 
         # Whatever can be refused is refused before the model loads.
+        config.algorithm.record.check_config(config)  # A setting may have been assigned since it was made.
         self.ranks = Ranks.joined(config.device)
         self.folder = self.ranks.folder(config, **({"reward_fn": name_of(reward_fn)} if reward_fn else {}))
         if self.ranks.leads and not self.folder.finished:

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from turngym.envs import UsageError
-from turngym.rl import Algorithm, TrainConfig, read_settings, register_algorithm
+from turngym.rl import Algorithm, TrainConfig, Trainer, read_settings, register_algorithm
 from turngym.rl.config_files import merged
 from turngym.rl.registry import ALGORITHMS
 from turngym.rl.run_folder import RunFolder
@@ -87,6 +87,15 @@ def test_a_runs_own_settings_yield_to_another_algorithm_or_a_kl_term(tmp_path):
     )
     assert (dapo.sample_strategy, dapo.clip_range_high, dapo.entropy_coef) == ("dapo", 0.28, 0.1)
     assert held.use_reference
+
+
+def test_a_setting_that_is_assigned_later_is_checked_too():
+    config = TrainConfig(model="./absent")
+    with pytest.raises(ValueError, match="frozen"):
+        config.algorithm.name = "dapo"
+    config.interaction.top_p = 0.9
+    with pytest.raises(UsageError, match="top_p"):
+        Trainer(config)
 
 
 def test_the_flags_of_the_records():
