@@ -41,6 +41,8 @@ def view(model: Any, dtype: torch.dtype, attention: str | None = None) -> Any:
     """A view of `model` that computes in `dtype` from its current weights, with the named attention function."""
     model = unwrap(model)
     exact = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    if not attention and getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        attention = "eager"  # older releases of transformers default to one that leaves the cap out
     configs: dict[int, Any] = {}
 
     def clone(module: nn.Module, path: str) -> nn.Module:

@@ -1,0 +1,7 @@
+"""Without a GPU, Triton's kernels run on its interpreter, which has to be chosen before any test loads Triton."""
+
+import os
+import shutil
+
+if not shutil.which("nvidia-smi") or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+    os.environ["TRITON_INTERPRET"] = "1"
