@@ -27,7 +27,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; by default, those that suit the device")
     parser.add_argument("--skip", nargs="+", default=[], choices=[*SAMPLERS, "trl", "peers"], help="peers to leave out")
-    parser.add_argument("--repeats", type=int, default=1, help="timed steps, each on other scripts")
+    parser.add_argument("--repeats", type=int, default=3, help="timed steps, each on other scripts")
     parser.add_argument("--dtype", default="auto", choices=["auto", "bfloat16", "float32"], help="of every system")
     parser.add_argument("--output", type=Path, default=ROOT / "build" / "benchmarks" / "results.json")
     parser.add_argument("--chart", type=Path, help="draw the first workload's step in this SVG file")

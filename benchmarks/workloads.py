@@ -48,7 +48,7 @@ WORKLOADS = {
     "laptop": Workload("smollm2-135m", 4, 8, 128, 32, (2, 6), 6, 16, 24),
     "game": Workload("qwen2.5-0.5b", 32, 8, 256, 64, (2, 8), 24, 64, 64),
     "tools": Workload("qwen2.5-1.5b", 16, 8, 768, 256, (1, 6), 96, 384, 256),
-    # These two were made up after the code was tuned on `laptop`, to show how far its figures carry.
+    # The code is tuned on `laptop` and never on these two, which show how far its figures carry.
     "maze": Workload("smollm2-135m", 2, 8, 96, 16, (6, 14), 3, 8, 12),
     "search": Workload("smollm2-135m", 3, 4, 256, 48, (1, 3), 20, 48, 48),
     "unshared": Workload("smollm2-135m", 16, 1, 0, 96, (1, 1), 24, 64, 0),
