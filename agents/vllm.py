@@ -15,7 +15,7 @@ import uuid
 import warnings
 import weakref
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -38,8 +38,8 @@ _PLAIN |= {"temperature": 1.0, "top_p": 1.0, "top_k": 0}
 """A server fills in what a request leaves out, from the model's generation_config."""
 _MOST_STOPS = 4
 """vLLM refuses more stop strings. The draft ends at any of them, so these only save work."""
-_QUIET = 2.0
-"""Seconds. No server restarts faster, so one that has answered since is still the one that was proved."""
+_TRUSTED = 2.0
+"""Seconds from one look at the label of a server's weights to the next. No server restarts faster."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,14 @@ class Probe:
     tolerance: float
 
 
+@dataclass
+class _Scores:
+    """Of the legal tokens after one context. The first episode to need them asks, and the others wait for it."""
+
+    asking: asyncio.Lock = field(default_factory=asyncio.Lock)
+    logprobs: torch.Tensor | None = None
+
+
 class VllmSampler:
     """Episodes are dealt to the servers in turn, and each stays with the one that has its prefix cached."""
 
@@ -58,10 +66,12 @@ class VllmSampler:
         self.servers: list[Server] = []
         self._context, self._label = context, ""
         self._troubles: dict[Server, str] = {}
+        self._labelled: dict[Server, float] = {}
+        """When each was last seen to have the label."""
         self._proofs: dict[Server, tuple[Probe, list[float]]] = {}
         self._homes = weakref.WeakKeyDictionary[Transcript, Server]()
         self._dealt = itertools.count()
-        self._scores: dict[Hashable, asyncio.Task[torch.Tensor]] = {}
+        self._scores: dict[Hashable, _Scores] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -93,20 +103,22 @@ class VllmSampler:
 
     async def _pick(self, draft: Draft, legal: list[int]) -> None:
         key = asyncio.get_running_loop(), tuple(draft.tokens), draft.legal
-        if (scores := self._scores.get(key)) is None:
-            scores = asyncio.create_task(self._score(draft.request.transcript, list(draft.tokens), legal))
-            self._scores[key] = scores
-            if len(self._scores) > _MOST_KEPT:
-                del self._scores[next(iter(self._scores))]
+        scores = self._scores.setdefault(key, _Scores())
+        if len(self._scores) > _MOST_KEPT:
+            del self._scores[next(iter(self._scores))]
+        async with scores.asking:
+            if scores.logprobs is None:
+                scores.logprobs = await self._score(draft, legal)
         uniform = torch.tensor([draft.random.random()], dtype=torch.float64)
-        pick, logprob = sample(await asyncio.shield(scores), uniform, draft.request.sampling)
+        pick, logprob = sample(scores.logprobs, uniform, draft.request.sampling)
         draft.accept(legal[int(pick)], float(logprob))
 
-    async def _score(self, episode: Transcript, context: list[int], tokens: list[int]) -> torch.Tensor:
+    async def _score(self, draft: Draft, tokens: list[int]) -> torch.Tensor:
         """The log-prob of each of `tokens` as the next one, out of the whole vocabulary.  -> [1, C]"""
-        body, scores = {"prompt": context, "max_tokens": 1, "return_tokens_as_token_ids": True}, {}
+        body, scores = {"prompt": draft.tokens, "max_tokens": 1, "return_tokens_as_token_ids": True}, {}
         for start in range(0, len(tokens), _MOST_SCORED):
-            answer = await self._ask(episode, body | {"logprob_token_ids": tokens[start : start + _MOST_SCORED]})
+            body["logprob_token_ids"] = tokens[start : start + _MOST_SCORED]
+            answer = await self._ask(draft.request.transcript, body)
             scores |= answer["logprobs"]["top_logprobs"][0]
         return torch.tensor([[scores[f"token_id:{token}"] for token in tokens]])
 
@@ -117,9 +129,7 @@ class VllmSampler:
                 self._homes[episode] = live[next(self._dealt) % len(live)]
             server = self._homes[episode]
             try:
-                quiet = time.monotonic() - server.heard > _QUIET
-                if quiet and (await server.acall("/weight_info"))["weight_version"] != self._label:
-                    raise ConnectionError(f"{server.name} has other weights now: it restarted, or serves another run")
+                await self._check_label(server)
                 answer = (await server.acall("/v1/completions", _PLAIN | body | {"model": server.model}))["choices"][0]
                 if answer["finish_reason"] not in ("stop", "length") or not answer["token_ids"]:
                     raise ConnectionError(f"{server.name} gave up on a request ({answer['finish_reason']})")
@@ -127,6 +137,12 @@ class VllmSampler:
                     return answer
             except ConnectionError as error:
                 self._leave_out(server, error)
+
+    async def _check_label(self, server: Server) -> None:
+        if time.monotonic() - self._labelled[server] > _TRUSTED:
+            if (await server.acall("/weight_info"))["weight_version"] != self._label:
+                raise ConnectionError(f"{server.name} has other weights now: it restarted, or serves another run")
+            self._labelled[server] = time.monotonic()
 
     def _live(self) -> list[Server]:
         if live := [server for server in self.servers if server not in self._troubles]:
@@ -142,7 +158,8 @@ class VllmSampler:
     def sync(self, weights: Path | None, adapter: bool = False, probe: Probe | None = None) -> None:
         """Load a folder into every server, and prove it. Without one, they keep what they have just started with."""
         self._label = f"turngym-{uuid.uuid4().hex}"
-        syncs = {server: in_thread(partial(self._sync, server, weights, adapter, probe)) for server in self.servers}
+        servers = [server for server in self.servers if not server.silent]  # or every sync would wait for it again
+        syncs = {server: in_thread(partial(self._sync, server, weights, adapter, probe)) for server in servers}
         for server, done in syncs.items():
             try:
                 done.result()
@@ -152,7 +169,7 @@ class VllmSampler:
         self._live()
 
     def _sync(self, server: Server, weights: Path | None, adapter: bool, probe: Probe | None) -> None:
-        if not server.heard:
+        if server not in self._labelled:
             server.wait_until_up()
         models = server.call("/v1/models")["data"]
         base = next(model for model in models if not model.get("parent"))
@@ -172,6 +189,7 @@ class VllmSampler:
         if not server.call("/reset_prefix_cache?reset_running_requests=true", {})["success"]:
             raise ConnectionError(f"{server.name} could not reset its prefix cache")
         server.call("/update_weight_version", {"new_version": self._label})
+        self._labelled[server] = time.monotonic()
         if probe:
             self._prove(server, probe)
 

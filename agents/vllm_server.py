@@ -30,8 +30,8 @@ class Server:
         self.name = self._address = address.removesuffix("/v1")
         self.model = ""
         """The name that requests ask for: the served model's, or that of its current adapter."""
-        self.heard = 0.0
-        """When it last answered."""
+        self.silent = False
+        """Whether a call has timed out."""
         self._socket: str | None = None
         self._timeout = timeout
 
@@ -54,20 +54,21 @@ class Server:
 
     def _options(self, transport: Any) -> dict[str, Any]:
         options = client_options(self._timeout, os.environ.get("VLLM_API_KEY", "").strip(), trust_env=False)
-        return options | {"transport": transport(uds=self._socket, verify=options["verify"])}
+        # A connection that fails to open is tried again, so that a hiccup does not cost a server.
+        return options | {"transport": transport(uds=self._socket, verify=options["verify"], retries=2)}
 
     @contextlib.contextmanager
     def _reaching(self) -> Iterator[None]:
         try:
             yield
         except httpx.ReadTimeout:
+            self.silent = True
             raise ConnectionError(f"{self.name} gave no answer in {self._timeout:g} s (vllm.timeout)") from None
         except httpx.RequestError as error:
             raise ConnectionError(f"{self.name} is down ({type(error).__name__}){self._last_words()}") from None
 
     def _read(self, response: httpx.Response) -> Any:
         if response.is_success:
-            self.heard = time.monotonic()
             return response.json() if "json" in response.headers.get("content-type", "") else None
         problem = f"{self.name} answered {response.url.path} with HTTP {response.status_code}: {response.text[:500]}"
         if response.is_server_error:

@@ -1,7 +1,8 @@
-"""Real vLLM servers, one at a time, on a model that is trained from scratch."""
+"""Real vLLM servers, on a model that is trained from scratch."""
 
 import contextlib
 import os
+import signal
 import socket
 import threading
 from pathlib import Path
@@ -55,7 +56,7 @@ def serving(model, *more):
 @contextlib.contextmanager
 def relay(url, requests, hang=False):
     """A second address of a server, which dies or falls silent in the middle of its answer to a later completion."""
-    seen, listener = [], socket.create_server(("127.0.0.1", 0))
+    seen, syncs, listener = [], [], socket.create_server(("127.0.0.1", 0))
 
     def pass_on(client):
         with (
@@ -68,6 +69,7 @@ def relay(url, requests, hang=False):
                 request += client.recv(1 << 16)
             server.sendall(request)
             seen.extend([request] * (b"return_token_ids" in request))
+            syncs.extend([request] * request.startswith(b"GET /v1/models"))
             answer = server.makefile("rb").read()
             client.sendall(answer if len(seen) < requests else answer[:-20])
             if hang and len(seen) >= requests:
@@ -80,7 +82,7 @@ def relay(url, requests, hang=False):
 
     threading.Thread(target=serve, daemon=True).start()
     with listener:
-        yield f"http://127.0.0.1:{listener.getsockname()[1]}", seen
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}", seen, syncs
 
 
 def trainer(model, folder, vllm, logit_mask=None, **changes):
@@ -128,6 +130,27 @@ class TestAServerAtAnAddress:
         assert scaling.final_reward(metrics) > scaling.LEARNED
         assert metrics[-1]["staleness/max"] == 1 if offset else largest_gap(metrics) < 1e-3
 
+    @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"temperature": 1.5, "top_p": 0.8, "top_k": 150}])
+    def test_choices_give_the_episodes_of_the_built_in_sampler(self, model, url, tmp_path, sampling):
+        """More tokens are legal than one request can score."""
+        choices = [chr(code) + tail for code in (*range(33, 127), *range(0x100, 0xD800, 64)) for tail in ("", "x")]
+        game = {"env": lambda: Chatter(2, info={"choices": choices}), "eval": {"groups": 8, **sampling}}
+        made = trainer(model, tmp_path, {"urls": [url]}, **game)
+        made.evaluate(tmp_path / "served")
+        made.evaluator.run(made.agent, made.learner.heads, 0, tmp_path / "own")
+        served, own = ({each.id: each for each in read_episodes(tmp_path / run)} for run in ("served", "own"))
+        assert len(served) == 8
+        for name, [sequence] in ((name, each.sequences) for name, each in served.items()):
+            assert max(map(len, sequence.legal.values())) > 128
+            assert sequence.tokens == own[name].sequences[0].tokens
+            assert sequence.logprobs == pytest.approx(own[name].sequences[0].logprobs, abs=1e-4)
+
+    def test_episodes_that_stand_at_the_same_choice_share_a_request(self, model, url, tmp_path):
+        with relay(url, 1000) as (counted, seen, _):
+            trainer(model, tmp_path, {"urls": [counted]}, steps=1, interaction={"max_turns": 1}).learn()
+        assert len(seen) == 1
+        assert len({each.turns[0].action for each in read_episodes(tmp_path)}) > 3
+
     def test_adapters_are_synced(self, model, fresh, tmp_path):
         made = trainer(model, tmp_path, {"urls": [fresh]}, lora={"r": 4}, optimizer={"lr": 3e-2}, **SHORT)
         assert largest_gap(made.learn()) < 1e-3
@@ -163,12 +186,13 @@ class TestAServerAtAnAddress:
 
     @pytest.mark.parametrize("hang", [False, True])
     def test_a_server_that_fails_mid_step_costs_a_retry_on_another(self, model, url, tmp_path, hang):
-        trainer(model, tmp_path / "calm", {"urls": [url]}, **SHORT | {"steps": 1}).learn()
-        with relay(url, 6, hang) as (second, seen), pytest.warns(UserWarning, match="going on with the other"):
-            trainer(model, tmp_path / "cut", {"urls": [second, url], "timeout": 20}, **SHORT | {"steps": 1}).learn()
+        trainer(model, tmp_path / "calm", {"urls": [url]}, steps=2, groups=64).learn()
+        with relay(url, 6, hang) as (second, seen, syncs), pytest.warns(UserWarning, match="going on with the other"):
+            trainer(model, tmp_path / "cut", {"urls": [second, url], "timeout": 20}, steps=2, groups=64).learn()
         calm, cut = ({each.id: each.messages for each in read_episodes(tmp_path / run)} for run in ("calm", "cut"))
         assert len(seen) >= 6
         assert cut == calm
+        assert len(syncs) == (1 if hang else 2)
 
     def test_a_server_that_has_lost_its_weights_samples_nothing(self, model, url, tmp_path):
         made = trainer(model, tmp_path, {"urls": [url]}, eval={"groups": 2}, **SHORT)
@@ -199,24 +223,26 @@ def test_a_server_at_an_address_follows_tied_embeddings(tmp_path):
     model = scaling.model_folder(tmp_path / "model", tied=True)
     with serving(model) as url:
         metrics = trainer(model, tmp_path / "run", {"urls": [url]}, **SHORT).learn()
-    assert max(step["logprob_gap"] for step in metrics) < 1e-3
+    assert largest_gap(metrics) < 1e-3
 
 
 @pytest.mark.slow
-def test_an_own_server_follows_tied_embeddings_and_its_death_is_an_error(tmp_path):
+def test_own_servers_follow_tied_embeddings_and_one_stands_in_for_another_until_none_is_left(tmp_path):
     model, metrics = scaling.model_folder(tmp_path / "model", tied=True), []
 
     class Deadly(Chatter):
         def step(self, action):
-            for server in own_servers() if len(metrics) == 3 else ():
-                server.kill()
+            if len(metrics) in (1, 3):
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(made.rounds.actor.agent.sampler.servers[len(metrics) // 2].process.pid, signal.SIGKILL)
             return super().step(action)
 
     settings = SHORT | {"steps": 4, "env": Deadly, "interaction": {"max_response_length": 20}}
-    made = trainer(model, tmp_path / "run", OWN, **settings)
-    with pytest.raises(ConnectionError, match="no vLLM server is left"):
+    made = trainer(model, tmp_path / "run", OWN | {"devices": ["0", "1"]}, **settings)
+    with pytest.raises(ConnectionError, match="no vLLM server is left"), pytest.warns(match="going on with the other"):
         made.learn(metrics.append)
     assert largest_gap(metrics) < 1e-3
+    assert [line["episodes"] for line in metrics] == [8] * 3
     assert [path.name for path in made.folder.checkpoints()] == ["step-000003"]
     assert not [episode for episode in read_episodes(tmp_path / "run") if episode.failed]
     assert not list(tmp_path.glob("run/*.partial"))
