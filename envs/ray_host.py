@@ -82,7 +82,7 @@ class RayHost:
         self._actor: Any = None
 
     def close(self) -> None:
-        if self._actor is not None:
+        if self._actor is not None and self._ray.is_initialized():  # At exit it is gone, and a call would start it.
             with contextlib.suppress(self._ray.exceptions.RayError):
                 self._ray.get(self._actor.call.remote("close"), timeout=CLOSE_TIMEOUT - 1)
             self.abort()
