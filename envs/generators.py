@@ -9,7 +9,7 @@ import random
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,8 +18,10 @@ T = TypeVar("T")
 State = tuple[Any, Any]
 
 _QUICK_STEP = 0.005
-"""Seconds. Longer steps do not take turns, as that would run the episodes one after another."""
+"""Seconds. After a few longer ones, steps do not take turns, as that would run the episodes one after another."""
+_SLOW_STEPS = 3
 _STEP_PATIENCE = 0.1
+_MOST_REPLAYS = 4
 _MOST_REFILLS = 256
 """A Mersenne Twister refills its 624 words as it is drawn from. A state further away than this was seeded."""
 
@@ -31,9 +33,15 @@ class _Turn:
     owner: object = None
     until: float = 0.0
     outer: State = (None, None)
-    """The state to put back."""
-    intrusions: int = 0
-    """Counts the resets that ended outside a turn of their own, and so may have drawn during another's."""
+    """The caller's own state, to put back after a turn, or after resets that seeded without one."""
+    taken: int = 0
+    running: set[object] = field(default_factory=set)
+    """Whoever is in a turn, in one that was taken away, or in a free reset."""
+    shared: bool = False
+    """Whether another of them ran during this turn."""
+    free_resets: int = 0
+    """How many are running without a turn. Turns wait for them, but only until `free_until`."""
+    free_until: float = 0.0
 
 
 _turn = _Turn()
@@ -47,11 +55,9 @@ class Habits:
         self.seeds = seeds
         """None until a seeding is noticed. That may be another's, until `confirmed` by a reset in a turn."""
         self.confirmed = False
-        self.quick_steps = True
+        self.slow_steps = 0
+        """How many in a row have waited. A single one may only have lost its core."""
         self.patience = 0.25
-        self.free_resets = 0
-        self.free_until = 0.0
-        self.baseline: State = (None, None)
 
 
 class PrivateGenerators:
@@ -77,17 +83,22 @@ class PrivateGenerators:
         # Not the seed itself, or an environment that seeds with it would seem to have done nothing.
         python = random.Random(f"turngym {seed}").getstate()
         start = python, ("MT19937", np.array(python[1][:624], np.uint32)[::-1], 624)
-        while self._take_turn(start, lambda: bool(habits.seeds), habits.patience):
-            intrusions, patience = _turn.intrusions, habits.patience
+        ends: list[Any] = []
+        while self._take_turn(start, lambda: bool(habits.seeds), patience := habits.patience):
             try:
                 result = call()
+                shared = _turn.shared
             finally:
-                self._state = self._give_back(intrudes=True)
-            if self._state is None:
+                state = self._give_back()
+            if state is None:
                 habits.patience = max(habits.patience, 2 * patience)
-            elif intrusions == _turn.intrusions:
+            # The other call may be hung, or may have drawn just now. It would hardly disturb two runs alike.
+            elif shared and _mark(state) not in ends and len(ends) < _MOST_REPLAYS:
+                ends.append(_mark(state))
+            else:
                 if not habits.confirmed and not constructs:
-                    habits.seeds, habits.confirmed = _was_seeded(start, self._state), True
+                    habits.seeds, habits.confirmed = _was_seeded(start, state), True
+                self._state = state
                 return result
         return call()
 
@@ -95,64 +106,71 @@ class PrivateGenerators:
         if self._state is None:
             return call(argument)
         habits = self._habits
-        has_turn = self._take_turn(self._state, lambda: habits.quick_steps, _STEP_PATIENCE)
+        self._take_turn(self._state, lambda: habits.slow_steps < _SLOW_STEPS, _STEP_PATIENCE)
         started, computed = time.monotonic(), time.thread_time()
         try:
             return call(argument)
         finally:
             # Computing holds up the other threads in any case; only waiting counts.
-            habits.quick_steps = time.monotonic() - started - (time.thread_time() - computed) < _QUICK_STEP
-            if has_turn:
-                self._state = self._give_back(intrudes=False) or self._state
+            waited = time.monotonic() - started - (time.thread_time() - computed)
+            habits.slow_steps = habits.slow_steps + 1 if waited > _QUICK_STEP else 0
+            self._state = self._give_back() or self._state
 
     def _watched(self, call: Callable[[], T]) -> T:
         """Run a reset without a turn, and notice whether anyone seeds a generator meanwhile."""
         habits, started = self._habits, time.monotonic()
         with _changed:
-            if not habits.free_resets:
-                habits.baseline = _get_state()
-            habits.free_resets += 1
+            in_a_turn, taken = _turn.owner is not None, _turn.taken
+            if not _turn.free_resets:
+                _turn.outer = _turn.outer if in_a_turn else _get_state()
+                _turn.free_until = started + habits.patience
+            _turn.free_resets += 1
+            _turn.running.add(self)
+            _turn.shared = True
         try:
             return call()
         finally:
             with _changed:
-                habits.free_resets -= 1
+                _turn.running.discard(self)
+                _turn.free_resets -= 1
                 if habits.seeds is None:
                     state = _get_state()
-                    if _was_seeded(habits.baseline, state):
+                    # The end of a turn wipes out the traces of a seeding.
+                    if in_a_turn or taken != _turn.taken or _was_seeded(_turn.outer, state):
                         habits.seeds = True
                         habits.patience += 2 * (time.monotonic() - started)
-                        habits.free_until = time.monotonic() + habits.patience
+                        _turn.free_until = time.monotonic() + habits.patience
                     else:
-                        habits.baseline = state
-                if habits.seeds:
-                    _turn.intrusions += 1
-                    if not habits.free_resets and _turn.owner is None:
-                        _set_state(habits.baseline)
-                        _changed.notify()
+                        _turn.outer = state
+                if not _turn.free_resets and _turn.owner is None:
+                    _changed.notify()
+                    if habits.seeds is not None:
+                        _set_state(_turn.outer)
 
     def _take_turn(self, state: State, wanted: Callable[[], bool], patience: float) -> bool:
         habits = self._habits
         with _changed:
             while wanted():
-                busy_until = max(_turn.until, habits.free_until if habits.free_resets else 0.0)
+                busy_until = max(_turn.until, _turn.free_until if _turn.free_resets else 0.0)
                 if (left := busy_until - time.monotonic()) <= 0:
-                    if _turn.owner is None:
+                    if _turn.owner is None and not _turn.free_resets:
                         _turn.outer = _get_state()
-                    elif patience == _STEP_PATIENCE:
-                        habits.quick_steps = False
+                    elif _turn.owner is not None and patience == _STEP_PATIENCE:
+                        habits.slow_steps += 1
                     _turn.owner, _turn.until = self, time.monotonic() + patience
+                    _turn.taken, _turn.shared = _turn.taken + 1, bool(_turn.running)
+                    _turn.running.add(self)
                     _set_state(state)
                     return True
                 _changed.wait(left)
             _changed.notify()
             return False
 
-    def _give_back(self, intrudes: bool) -> State | None:
-        """End the turn. Returns the state that it leaves, or None if it was taken away."""
+    def _give_back(self) -> State | None:
+        """End the turn. Returns the state that it leaves, or None if it had none, or no longer has."""
         with _changed:
+            _turn.running.discard(self)
             if _turn.owner is not self:
-                _turn.intrusions += intrudes
                 return None
             state = _get_state()
             _set_state(_turn.outer)
@@ -168,6 +186,11 @@ def _get_state() -> State:
 def _set_state(state: State) -> None:
     random.setstate(state[0])
     np.random.set_state(state[1])
+
+
+def _mark(state: State) -> Any:
+    """Equal for equal states."""
+    return state[0], state[1][1].tobytes(), state[1][2]
 
 
 def _was_seeded(before: State, after: State) -> bool:

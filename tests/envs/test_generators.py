@@ -45,6 +45,16 @@ def test_a_group_shares_its_task_though_reset_seeds_a_global_generator(generator
     ]
 
 
+@pytest.mark.parametrize("env", [Global, [Global, Global, Echo, Global]])
+def test_the_first_resets_are_right_too_while_the_seeding_is_being_noticed(env):
+    for first in range(12):
+        seeds = [first + at // 3 for at in range(12)]
+        with EnvPool(env) as pool:
+            episodes = play_all(pool, [[]] * len(seeds), seeds=seeds)
+        for seed, (step,) in zip(seeds, episodes, strict=True):
+            assert step.observation in (f"seed {seed}", *alone(Global(), seed, 0))
+
+
 def test_the_callers_global_generators_are_left_as_they_were():
     random.seed(1234)
     with EnvPool(Global) as pool:
@@ -69,6 +79,30 @@ def test_a_reset_that_hangs_in_its_turn_costs_one_episode():
 
     with EnvPool(Hanging) as pool:
         assert asyncio.run(main(pool)) == [alone(Global(), seed, 0) for seed in range(4)]
+
+
+def test_a_reset_that_is_overdue_does_not_spoil_the_turn_after_it():
+    begun, seeded, ended = threading.Event(), threading.Event(), threading.Event()
+
+    class Late(Global):
+        def reset(self, *, seed=None, options=None):
+            if seed == 13 and not ended.is_set():
+                begun.wait(10), random.seed(13), seeded.set(), ended.wait(10)
+            random.seed(seed)
+            if seed == 1:
+                begun.set(), seeded.wait(10)
+            return self.draw() + self.draw(), {}
+
+    async def main(pool):
+        await play(pool, [])
+        late = asyncio.create_task(play(pool, [], seed=13))
+        await asyncio.sleep(0.1)
+        (step,) = await play(pool, [], seed=1)
+        ended.set()
+        return [step.observation, (await late)[0].observation]
+
+    with EnvPool(Late) as pool:
+        assert asyncio.run(main(pool)) == alone(Global(), 1, 0) + alone(Global(), 13, 0)
 
 
 def test_steps_that_wait_do_not_take_turns():
