@@ -1,13 +1,11 @@
 """Where environments' coroutines and side jobs run. Every thread here is a daemon, so none can block exit."""
 
 import asyncio
-import contextlib
 import ctypes
 import inspect
 import os
 import queue
 import threading
-from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -45,50 +43,27 @@ class _Executor(ThreadPoolExecutor):
         return in_thread(function, *args, **kwargs)
 
 
-class Relay:
-    """Runs calls on an event loop for other threads, in order, waking it once for as many as have piled up."""
-
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.loop = loop
-        self._calls: deque[tuple[Callable[..., Any], tuple[Any, ...]]] = deque()
-        self._woken = False
-
-    def call(self, function: Callable[..., Any], *args: Any) -> None:
-        self._calls.append((function, args))
-        if not self._woken:
-            self._woken = True
-            with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody waits.
-                self.loop.call_soon_threadsafe(self.flush)
-
-    def flush(self) -> None:
-        self._woken = False
-        while self._calls:
-            function, args = self._calls.popleft()
-            function(*args)
+_loops: dict[int, asyncio.AbstractEventLoop] = {}
 
 
-_relays: dict[int, Relay] = {}
-
-
-def _shared() -> Relay:
-    """To the loop of all async environments: they may share clients and locks, and cannot block their player."""
-    if (relay := _relays.get(os.getpid())) is None:
-        loop = asyncio.new_event_loop()
-        loop.set_default_executor(_Executor())
-        relay = _relays.setdefault(os.getpid(), Relay(loop))
-        if relay.loop is loop:
+def _shared_loop() -> asyncio.AbstractEventLoop:
+    """The loop of all async environments: they may share clients and locks, and cannot block their player."""
+    if (loop := _loops.get(os.getpid())) is None:
+        new = asyncio.new_event_loop()
+        new.set_default_executor(_Executor())
+        if (loop := _loops.setdefault(os.getpid(), new)) is new:
             threading.Thread(target=loop.run_forever, name="turngym-async", daemon=True).start()
         else:
-            loop.close()
-    return relay
+            new.close()
+    return loop
 
 
 class Job:
     """Awaits `call()` on the shared loop, then calls `done(result, error)` there."""
 
     def __init__(self, call: Callable[[], Awaitable[Any]], done: Callable[[Any, BaseException | None], Any]) -> None:
-        self._relay = _shared()
-        self._relay.call(self._start, call, done)
+        self._loop = _shared_loop()
+        self._loop.call_soon_threadsafe(self._start, call, done)
 
     def _start(self, call: Callable[[], Awaitable[Any]], done: Callable[[Any, BaseException | None], Any]) -> None:
         async def run() -> None:
@@ -99,15 +74,15 @@ class Job:
             else:
                 done(result, None)
 
-        self._task = self._relay.loop.create_task(run())
+        self._task = self._loop.create_task(run())
 
     def cancel(self, seconds: float) -> bool:
         """Cancel the job. False if the loop is blocked for `seconds`; later jobs then get a new one."""
         answered = threading.Event()
-        self._relay.call(lambda: self._relay.loop.call_soon(self._task.cancel))
-        self._relay.call(answered.set)
-        if not answered.wait(seconds) and _relays.get(os.getpid()) is self._relay:
-            _relays.pop(os.getpid(), None)
+        self._loop.call_soon_threadsafe(lambda: self._loop.call_soon(self._task.cancel))
+        self._loop.call_soon_threadsafe(answered.set)
+        if not answered.wait(seconds) and _loops.get(os.getpid()) is self._loop:
+            _loops.pop(os.getpid(), None)
         return answered.is_set()
 
 

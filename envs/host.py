@@ -48,10 +48,10 @@ class Hosts(Protocol):
 
 
 class LocalHosts:
-    """Makes hosts in this process, for new instances or for one that is `borrowed`."""
+    """Makes hosts in this process."""
 
-    def __init__(self, source: Source, borrowed: Any = None) -> None:
-        self.make = functools.partial(LocalHost, source, Habits(), borrowed)
+    def __init__(self, source: Source) -> None:
+        self.make = functools.partial(LocalHost, source, Habits())
 
     def close(self) -> None:
         pass
@@ -60,10 +60,9 @@ class LocalHosts:
 class LocalHost:
     """Holds an environment in this process."""
 
-    def __init__(self, source: Source, habits: Habits, env: Any = None) -> None:
+    def __init__(self, source: Source, habits: Habits) -> None:
         self._source = source
-        self._env: Any = env
-        self._borrowed = env is not None
+        self._env: Any = source.make() if source.borrowed else None
         self._check = Checker(source.name)
         self._generators = PrivateGenerators(habits)
         self._steps = 0
@@ -125,7 +124,7 @@ class LocalHost:
         return self._check.finish(self._generators.step(functools.partial(self._call, env.finish), end))
 
     def close(self) -> None:
-        if not self._borrowed and hasattr(self._env, "close"):
+        if not self._source.borrowed and hasattr(self._env, "close"):
             self._call(self._env.close)
 
     def abort(self) -> None:

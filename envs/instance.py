@@ -6,7 +6,7 @@ import functools
 import threading
 import time
 import warnings
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from concurrent import futures
 from typing import Any
 
@@ -15,6 +15,7 @@ from .contract import End, Step
 from .errors import EnvError, UsageError
 from .host import CLOSE_TIMEOUT, Host, LocalHost, failure
 from .mailbox import Inbox, Mailbox
+from .mixture import Member
 
 Pending = Coroutine[Any, Any, Step]
 
@@ -26,31 +27,27 @@ class Instance:
     or a cancelled call, the instance is no longer `healthy`.
     """
 
-    def __init__(
-        self, name: str, host: Host, mailbox: Mailbox, own_task: Callable[[int | None], Any] | None = None
-    ) -> None:
-        self.mailbox = mailbox
-        self.name = name
+    def __init__(self, member: Member, host: Host, mailbox: Mailbox) -> None:
+        self.name, self.mailbox = member.name, mailbox
         self.task: Any = None
         """The task of the last reset. A member of a mixture may have its own."""
         self.healthy = True
-        self._host = host
+        self._member, self._host = member, host
         self._local = host if isinstance(host, LocalHost) else None
-        self._own_task = own_task
         self._inbox = Inbox()
         self._busy = False
         self._closing = False
         self._stuck: UsageError | None = None
         self._clock: int | None = None
         self._close_once = threading.Lock()
-        self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._serve, name=f"turngym-env {name}", daemon=True)
+        self.closed = threading.Event()
+        self._thread = threading.Thread(target=self._serve, name=f"turngym-env {self.name}", daemon=True)
         self._thread.start()
 
     def reset(self, seed: int | None, options: dict[str, Any] | None, timeout: float | None = None) -> Pending:
         """Start an episode, constructing the environment first if this is its first."""
-        if self._own_task:
-            options = {**(options or {}), "task": self._own_task(seed)}
+        if self._member.tasks:
+            options = {**(options or {}), "task": self._member.own_task(seed)}
         self.task = (options or {}).get("task")
         return self._call("reset", (seed, options), timeout)
 
@@ -113,14 +110,11 @@ class Instance:
             else:
                 self.mailbox.send(self._inbox, None)
 
-    def wait_closed(self, timeout: float) -> bool:
-        return self._closed.wait(max(timeout, 0))
-
     async def aclose(self) -> None:
         """Close the environment, and wait a limited time for that."""
         self.close()
         pause, deadline = 0.001, time.monotonic() + CLOSE_TIMEOUT
-        while not self._closed.is_set() and time.monotonic() < deadline:
+        while not self.closed.is_set() and time.monotonic() < deadline:
             await asyncio.sleep(pause)
             pause = min(2 * pause, 0.05)
 
@@ -135,7 +129,7 @@ class Instance:
         if self._busy:
             # Its own thread may never get there. `close` may wait for the stuck call in turn, so it gets little time.
             futures.wait([in_thread(self._close_host)], 1)
-            self._closed.set()
+            self.closed.set()
 
     def _interrupt(self) -> None:
         """Raise an exception in the call in progress. A thread that only waits is abandoned: it does no harm."""
@@ -165,4 +159,4 @@ class Instance:
             except BaseException as error:
                 warnings.warn(str(failure(self.name, "close", error)), stacklevel=1)
             finally:
-                self._closed.set()
+                self.closed.set()

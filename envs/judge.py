@@ -1,16 +1,13 @@
 """A reward from another model, asked through an OpenAI-compatible API."""
 
 import functools
-import json
 import os
 import re
 import time
 from typing import Any
 
-import httpx
-
 from .errors import EnvError, UsageError
-from .values import plain_json
+from .values import to_json
 
 _OPENAI = "https://api.openai.com/v1"
 _FORMAT = (
@@ -30,11 +27,13 @@ def judge(
     timeout: float = 120,
 ) -> float:
     """The judge's score of 0 to 10, as 0 to 1. No verdict is a failure of the episode, never a reward."""
+    import httpx  # Here, as it would slow the start of every command.
+
     # OpenAI's key goes to OpenAI only.
     api_key_env = api_key_env or ("OPENAI_API_KEY" if base_url == _OPENAI else None)
     if api_key_env and not os.environ.get(api_key_env):
         raise UsageError(f"the judge needs an API key in the environment variable {api_key_env}")
-    case = json.dumps({"task": task, "reply": reply}, default=plain_json, ensure_ascii=False)
+    case = to_json({"task": task, "reply": reply}, ensure_ascii=False)
     messages = [{"role": "system", "content": f"{rubric}\n\n{_FORMAT}"}, {"role": "user", "content": case}]
     headers = {"Authorization": f"Bearer {os.environ[api_key_env]}"} if api_key_env else {}
     problem = ""
@@ -69,5 +68,7 @@ def _score(verdict: str) -> float:
 
 
 @functools.cache
-def _client(pid: int) -> httpx.Client:
+def _client(pid: int) -> Any:
+    import httpx
+
     return httpx.Client(limits=httpx.Limits(max_connections=64, max_keepalive_connections=64))

@@ -200,12 +200,3 @@ class OwnLoop(LoopEnv):
             self._http = None
             await (http.aclose() if self._is_async else asyncio.to_thread(http.close))
             await self.server.__aexit__()
-
-
-def is_own_loop(function: Any, arguments: Mapping[str, Any]) -> bool:
-    """Whether `function` is a `play(client, task)`, rather than something that makes an environment of `arguments`."""
-    if not (inspect.isroutine(function) or isinstance(function, functools.partial)):
-        return False
-    first = list(inspect.signature(function).parameters.values())[:2]
-    unfilled = [each.name for each in first if each.default is each.empty and each.name not in arguments]
-    return unfilled[:1] == ["client"] or (len(unfilled) == 2 and unfilled[1] == "task")

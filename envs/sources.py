@@ -12,15 +12,19 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_i
 from .as_text import AsText
 from .errors import UsageError
 from .loading import check_arguments, load_module, load_object, name_of, require, suggestion
-from .openenv import OpenEnv
-from .own_loop import OwnLoop, is_own_loop
-from .remote import RemoteEnv
-from .suites import Gem, ReasoningGym, TextArena
 from .task_env import TaskEnv
 from .tools import ToolEnv
 from .values import snapshot
 
-_SUITES = {"gem": Gem, "textarena": TextArena, "reasoning-gym": ReasoningGym, "openenv": OpenEnv}
+# By name, as some import libraries that would slow the start of every command.
+_ADAPTERS = {
+    "gem": "suites:Gem",
+    "textarena": "suites:TextArena",
+    "reasoning-gym": "suites:ReasoningGym",
+    "openenv": "openenv:OpenEnv",
+    "http": "remote:RemoteEnv",
+    "https": "remote:RemoteEnv",
+}
 
 
 @dataclass(frozen=True)
@@ -33,18 +37,17 @@ class Source:
     """The time limit that its gymnasium id is registered with."""
     check_task: Callable[[Any], None] | None = None
     """Refuses a task that could not be played, where that can be told without playing it."""
+    borrowed: bool = False
+    """Whether `make` gives an instance that is someone else's to close."""
 
 
 def resolve(env: Any, env_args: Mapping[str, Any] | None = None) -> Source:
     """Find an environment and check its arguments, before anything slow starts."""
+    if isinstance(env, Source):
+        return env
     name, arguments = name_of(env), dict(env_args or {})
-    if isinstance(env, str) and (adapter := _adapter(env)):
-        check_arguments(adapter, arguments, f"env_args of {name}")
-        make = functools.partial(adapter, **arguments)
-        with make() as trial:
-            if isinstance(trial, RemoteEnv):
-                trial.probe()
-        return Source(name, make)
+    if isinstance(env, str) and env.partition(":")[0] in _ADAPTERS:
+        return _from_adapter(env, arguments)
     if isinstance(env, str) and (spec := _find_spec(env)):
         return _from_spec(name, spec, arguments)
     factory = load_object(env)
@@ -53,22 +56,37 @@ def resolve(env: Any, env_args: Mapping[str, Any] | None = None) -> Source:
             f"env must be a class, or a function that makes a new environment, as each episode needs its own; "
             f"{name} is an instance of {type(factory).__name__}"
         )
-    if is_own_loop(factory, arguments):
+    if _is_own_loop(factory, arguments):
+        from .own_loop import OwnLoop
+
         return Source(name, OwnLoop.factory(factory, arguments, name))
     check_arguments(factory, arguments, f"env_args of {name}")
-    make = functools.partial(factory, **arguments)
+    make: functools.partial[Any] = functools.partial(factory, **arguments)
     if make.func not in (TaskEnv, ToolEnv):
         return Source(name, make)
     with make() as trial:  # A missing sandbox, corpus or server should not wait for the model to load.
         return Source(name, make, check_task=TaskEnv(trial.reward, trial.prompt).check)
 
 
-def _adapter(env: str) -> functools.partial[Any] | None:
-    """The adapter for an address or `SUITE:ID`. Making one is quick, and checks its id."""
+def _from_adapter(env: str, arguments: dict[str, Any]) -> Source:
+    """For an address or `SUITE:ID`. Making an adapter is quick, and checks its id."""
     scheme, _, rest = env.partition(":")
-    if scheme in ("http", "https"):
-        return functools.partial(RemoteEnv, env)
-    return functools.partial(_SUITES[scheme], rest) if scheme in _SUITES else None
+    is_remote = scheme in ("http", "https")
+    adapter = functools.partial(load_object(f"{__package__}.{_ADAPTERS[scheme]}"), env if is_remote else rest)
+    check_arguments(adapter, arguments, f"env_args of {env}")
+    with adapter(**arguments) as trial:
+        if is_remote:
+            trial.probe()
+    return Source(env, functools.partial(adapter, **arguments))
+
+
+def _is_own_loop(function: Any, arguments: Mapping[str, Any]) -> bool:
+    """Whether `function` is a `play(client, task)`, rather than something that makes an environment of `arguments`."""
+    if not (inspect.isroutine(function) or isinstance(function, functools.partial)):
+        return False
+    first = list(inspect.signature(function).parameters.values())[:2]
+    unfilled = [each.name for each in first if each.default is each.empty and each.name not in arguments]
+    return unfilled[:1] == ["client"] or (len(unfilled) == 2 and unfilled[1] == "task")
 
 
 def _find_spec(env: str) -> EnvSpec | None:

@@ -1,10 +1,12 @@
 """`ToolEnv`: a task, tools to work on it with, and a reward for the reply that calls none."""
 
+import functools
 import inspect
 import threading
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
 import docstring_parser
@@ -34,33 +36,44 @@ class Tool:
     @classmethod
     def of(cls, function: Callable[..., Any]) -> "Tool":
         """A function as a tool: its annotations give the schema and check each call; its docstring explains it."""
-        name = getattr(function, "__name__", type(function).__name__.lower())
-        documented = function if inspect.isroutine(function) else getattr(function, "func", type(function).__call__)
-        docs = docstring_parser.parse(inspect.getdoc(documented) or "")
-        try:
-            parameters = inspect.signature(function, eval_str=True).parameters.values()
-            # Fields are numbered, as a parameter may well be called `json`, `copy` or `schema`.
-            fields: dict[str, Any] = {
-                f"p{at}": (Any if p.annotation is p.empty else p.annotation, ... if p.default is p.empty else p.default)
-                for at, p in enumerate(parameters)
-                if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-            }
-            names = {f"p{at}": p.name for at, p in enumerate(parameters)}
-            config = ConfigDict(extra="forbid", alias_generator=names.__getitem__, coerce_numbers_to_str=True)
-            model = create_model(name, __config__=config, **fields)
-            schema = model.model_json_schema()
-        except Exception as error:
-            raise UsageError(f"the parameters of the tool {name} cannot be described in JSON: {error}") from None
-        explained = {parameter.arg_name: parameter.description for parameter in docs.params}
-        for key, field in schema["properties"].items():
-            field.pop("title", None)
-            field |= {"description": explained[key]} if explained.get(key) else {}
+        name, declared = getattr(function, "__name__", type(function).__name__.lower()), function
+        if not (
+            inspect.isroutine(function) or isinstance(function, functools.partial) or hasattr(function, "__wrapped__")
+        ):
+            declared = MethodType(type(function).__call__, type(function))  # The same for every object of its class.
+        description, schema, model = _describe(declared, name)
 
         def run(arguments: dict[str, Any]) -> Any:
-            return function(**{names[field]: value for field, value in model.model_validate(arguments)})
+            checked = model.model_validate(arguments)
+            return function(**{model.model_fields[field].alias: value for field, value in checked})
 
-        schema = {"type": "object"} | {key: schema[key] for key in ("properties", "required", "$defs") if key in schema}
-        return cls(name, (docs.description or "").strip(), schema, run)
+        return cls(name, description, schema, run)
+
+
+@functools.lru_cache(1024)
+def _describe(function: Callable[..., Any], name: str) -> tuple[str, dict[str, Any], Any]:
+    """A function's description, and the schema and model of its arguments. It takes longer than many steps."""
+    docs = docstring_parser.parse(inspect.getdoc(getattr(function, "func", function)) or "")
+    try:
+        parameters = inspect.signature(function, eval_str=True).parameters.values()
+        # Fields are numbered, as a parameter may well be called `json`, `copy` or `schema`.
+        fields: dict[str, Any] = {
+            f"p{at}": (Any if p.annotation is p.empty else p.annotation, ... if p.default is p.empty else p.default)
+            for at, p in enumerate(parameters)
+            if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        }
+        names = {f"p{at}": p.name for at, p in enumerate(parameters)}
+        config = ConfigDict(extra="forbid", alias_generator=names.__getitem__, coerce_numbers_to_str=True)
+        model = create_model(name, __config__=config, **fields)
+        schema = model.model_json_schema()
+    except Exception as error:
+        raise UsageError(f"the parameters of the tool {name} cannot be described in JSON: {error}") from None
+    explained = {parameter.arg_name: parameter.description for parameter in docs.params}
+    for key, field in schema["properties"].items():
+        field.pop("title", None)
+        field |= {"description": explained[key]} if explained.get(key) else {}
+    schema = {"type": "object"} | {key: schema[key] for key in ("properties", "required", "$defs") if key in schema}
+    return (docs.description or "").strip(), schema, model
 
 
 class ToolEnv(TaskEnv):

@@ -1,5 +1,6 @@
 """An episode: all that happened in one game, and all that is needed to train on it later."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import compress, count
 from typing import Any, Literal, Self
@@ -82,6 +83,11 @@ class Episode:
 
     def fail(self, error: str, end: Literal["error", "timeout"] = "error") -> None:
         self.reward, self.end, self.error = None, end, error
+
+
+def in_order(episodes: Iterable[Episode]) -> list[Episode]:
+    """By group and place in the group, whichever ended first."""
+    return sorted(episodes, key=lambda episode: (episode.group, len(episode.id), episode.id))
 
 
 def token_rewards(episode: Episode) -> list[list[float]]:

@@ -4,16 +4,36 @@ import asyncio
 import inspect
 import math
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
 
-from ..envs import UsageError
+from ..envs import UsageError, load_object
 from ..envs.background import in_thread
-from .episode import Episode
+from .episode import Episode, in_order
 
 
-async def add_group_reward(judge: Callable[[list[Episode]], Any], episodes: list[Episode], timeout: float) -> None:
+class Judge:
+    """Holds back each group's episodes until all have ended, and `function` has paid them."""
+
+    def __init__(self, function: Any, group_size: int, timeout: float) -> None:
+        self._function, self._group_size, self._timeout = load_object(function), group_size, timeout
+        if not callable(self._function):
+            raise UsageError(f"group_reward must be a function, not {self._function!r}")
+        self._waiting: dict[int, list[Episode]] = defaultdict(list)
+
+    async def take(self, episode: Episode) -> list[Episode]:
+        """The whole group, if this was its last episode."""
+        self._waiting[episode.group].append(episode)
+        if len(self._waiting[episode.group]) < self._group_size:
+            return []
+        group = in_order(self._waiting.pop(episode.group))
+        await _pay(self._function, [each for each in group if not each.failed], self._timeout)
+        return group
+
+
+async def _pay(judge: Callable[[list[Episode]], Any], episodes: list[Episode], timeout: float) -> None:
     """A judge that fails costs its group, and one that pays None or NaN costs that episode."""
     if not episodes:
         return

@@ -3,20 +3,18 @@
 import asyncio
 import random
 import warnings
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping, Sequence, Sized
+from collections.abc import Awaitable, Callable, Generator, Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, ExitStack
-from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from ..agents import Agent, Sampling
-from ..envs import EnvPool, Isolation, UsageError, load_object, load_tasks
+from ..envs import EnvPool, Isolation, UsageError, load_tasks
 from .background import iterate, rare_collections, wait_for
 from .config import InteractionConfig
-from .episode import Episode
+from .episode import Episode, in_order
 from .files import EpisodeWriter, step_file
-from .judging import add_group_reward
+from .judging import Judge
 from .play import Player
 from .schedule import derive, task_row, task_seed
 from .vocabulary import keep_tokenizer
@@ -69,7 +67,7 @@ class InteractionManager:
             episodes.append(episode)
 
         await self._rollout(env, keep, **options)
-        return sorted(episodes, key=lambda episode: (episode.group, len(episode.id), episode.id))
+        return in_order(episodes)
 
     def iter_rollout(self, env: Any, **options: Unpack[RolloutOptions]) -> Generator[Episode]:
         """Yield episodes as they end, holding only those in flight."""
@@ -86,34 +84,27 @@ class InteractionManager:
         """Play the instances in `no_tensor_batch["envs"]`, or without them one turn from `input_ids`, and collate."""
         envs, player, step = gen_batch.no_tensor_batch.get("envs"), self._player(), self._next_step()
         seed = self._random.getrandbits(63)
+        openings: Any
         if envs is not None:
             openings = gen_batch.no_tensor_batch.get("init_prompts") or [None] * len(envs)
             if len(openings) != len(envs) or len({id(env) for env in envs}) < len(envs):
                 raise UsageError("each row needs an environment instance of its own, and one entry in init_prompts")
-            inputs = [(EnvPool.borrowing(env), opening) for env, opening in zip(envs, openings, strict=True)]
-        elif {"input_ids", "attention_mask"} <= gen_batch.batch.keys():
-            rows = zip(gen_batch.batch["input_ids"], gen_batch.batch["attention_mask"], strict=True)
-            inputs = [(None, ids[mask.bool()].tolist()) for ids, mask in rows]
-            if not all(tokens for _, tokens in inputs):
-                raise UsageError("a row of input_ids has no token that attention_mask keeps")
+            pools = [EnvPool.borrowing(env) for env in envs]
         else:
-            raise UsageError("run_agent_loop needs `envs` in no_tensor_batch, or input_ids and attention_mask in batch")
-        episodes = [self._episode(player, step, row, 0) for row in range(len(inputs))]
+            pools, openings = [], _prompts(gen_batch)
+        episodes = [self._episode(player, step, row, 0) for row in range(len(openings))]
 
-        async def play(episode: Episode, pool: EnvPool | None, opening: Any) -> list[Episode]:
-            if pool is None:
-                await player.play_prompt(episode, opening, derive(seed, episode.group))
+        async def play(row: int) -> list[Episode]:
+            if pools:
+                await player.play(episodes[row], pools[row], derive(seed, row), openings[row])
             else:
-                async with pool.lease() as instance:
-                    episode.env = instance.name
-                    await player.play(episode, instance, derive(seed, episode.group), opening)
-            return [episode]
+                await player.play_prompt(episodes[row], openings[row], derive(seed, row))
+            return [episodes[row]]
 
         with ExitStack() as stack:
-            for pool in filter(None, (pool for pool, _ in inputs)):
+            for pool in pools:
                 stack.enter_context(pool)
-            games = (partial(play, episode, *given) for episode, given in zip(episodes, inputs, strict=True))
-            wait_for(self._run(games, len(episodes), step))
+            wait_for(self._run(map(play, range(len(episodes))), len(episodes), step))
         if lost := [episode for episode in episodes if episode.failed or not episode.sequences]:
             cause = lost[0].error or f"it ended as {lost[0].end}, with no tokens"
             warnings.warn(f"{len(lost)} of {len(episodes)} episodes have no row. The first: {cause}", stacklevel=2)
@@ -140,29 +131,18 @@ class InteractionManager:
         numbers = groups if isinstance(groups, Sized) else range(groups)
         seed = self._random.getrandbits(63) if seed is None else seed
         step = self._next_step() if step is None else step
-        rows, judge = None if tasks is None else load_tasks(tasks), load_object(group_reward)
-        if judge is not None and not callable(judge):
-            raise UsageError(f"group_reward must be a function, not {judge!r}")
+        player, rows = self._player(), None if tasks is None else load_tasks(tasks)
+        judge = None if group_reward is None else Judge(group_reward, group_size, self.config.env_timeout)
         pool = env if isinstance(env, EnvPool) else EnvPool(env, env_args, env_isolation, max_envs)
-        player, unjudged = self._player(), defaultdict[int, dict[int, Episode]](dict)
 
         async def play(group: int, member: int) -> list[Episode]:
             episode, number = self._episode(player, step, group, member), first_task + group
             episode.seed = task_seed(seed, number, self.is_validation)
             episode.task = None if rows is None else task_row(rows, seed, number)
-            async with pool.lease(episode.seed) as instance:
-                episode.env = instance.name
-                await player.play(episode, instance, derive(seed, number, member, self.is_validation))
-            if judge is None:
-                return [episode]
-            unjudged[group][member] = episode
-            if len(unjudged[group]) < group_size:
-                return []
-            whole = [episode for _, episode in sorted(unjudged.pop(group).items())]
-            await add_group_reward(judge, [episode for episode in whole if not episode.failed], self.config.env_timeout)
-            return whole
+            await player.play(episode, pool, derive(seed, number, member, self.is_validation))
+            return await judge.take(episode) if judge else [episode]
 
-        games = (partial(play, int(group), member) for group in numbers for member in range(group_size))
+        games = (play(int(group), member) for group in numbers for member in range(group_size))
         try:
             await self._run(games, len(numbers) * group_size, step, emit)
         finally:
@@ -170,10 +150,9 @@ class InteractionManager:
                 pool.close()
 
     async def _run(
-        self, games: Iterable[Callable[[], Awaitable[list[Episode]]]], total: int, step: int, emit: Emit | None = None
+        self, games: Iterator[Awaitable[list[Episode]]], total: int, step: int, emit: Emit | None = None
     ) -> None:
-        """Play `games` with a bounded number in flight. The first error cancels the rest, and is raised."""
-        games = iter(games)
+        """Draw and play `games`, with a bounded number in flight. The first error cancels the rest, and is raised."""
         async with AsyncExitStack() as stack:
             stack.enter_context(rare_collections())
             folder = self.config.output_dir
@@ -187,7 +166,7 @@ class InteractionManager:
 
             async def work() -> None:
                 for game in games:
-                    for episode in await game():
+                    for episode in await game:
                         if writer:
                             writer.write(episode)
                         if emit:
@@ -221,3 +200,12 @@ class InteractionManager:
     def _next_step(self) -> int:
         folder = self.config.output_dir
         return next(step for step in self._steps if not (folder and step_file(folder, step).exists()))
+
+
+def _prompts(data: "InteractionDataProto") -> list[list[int]]:
+    if not {"input_ids", "attention_mask"} <= data.batch.keys():
+        raise UsageError("run_agent_loop needs `envs` in no_tensor_batch, or input_ids and attention_mask in batch")
+    rows = zip(data.batch["input_ids"], data.batch["attention_mask"], strict=True)
+    if not all(prompts := [ids[mask.bool()].tolist() for ids, mask in rows]):
+        raise UsageError("a row of input_ids has no token that attention_mask keeps")
+    return prompts

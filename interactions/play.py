@@ -8,7 +8,7 @@ from typing import Any
 
 from ..agents import Agent, ContextFullError, Reply, Request, Sampling, Transcript
 from ..agents.types import assistant_message, is_open
-from ..envs import Action, End, EnvError, Instance, Message, Observation, Step, UsageError, to_json
+from ..envs import Action, End, EnvError, EnvPool, Instance, Message, Observation, Step, UsageError, to_json
 from ..envs.checks import Checker
 from ..envs.contract import as_messages, text_of
 from .config import InteractionConfig
@@ -74,26 +74,31 @@ class Player:
         self.agent, self.config, self.sampling = agent, config, sampling
         self._choices: tuple[Sequence[str], frozenset[str]] = (), frozenset()
 
-    async def play(self, episode: Episode, env: Instance, seed: int, opening: Observation | None = None) -> None:
-        """Fill in `episode`. The environment is reset first, unless the `opening` messages are given."""
-        transcript = Transcript(episode.sequences)
+    async def play(self, episode: Episode, pool: EnvPool, seed: int, opening: Observation | None = None) -> None:
+        """Fill in `episode`. Its environment is reset first, unless the `opening` messages are given."""
+        async with pool.lease(episode.seed) as env:
+            episode.env = env.name
+            try:
+                first = await self._begin(episode, env, opening)
+                episode.info = first.info
+                episode.end = await self._turns(episode, env, first, seed)
+                episode.reward = sum((turn.reward for turn in episode.turns), 0.0)
+                if episode.end in ("max_turns", "context_full"):
+                    last = await env.finish(episode.end, self.config.env_timeout)
+                    episode.add_reward(last.reward)
+                    if episode.turns:
+                        episode.turns[-1].info |= last.info
+            except EnvError as error:
+                episode.fail(str(error), error.end)
+
+    async def _begin(self, episode: Episode, env: Instance, opening: Observation | None) -> Step:
+        if opening is not None:
+            return Checker("init_prompts").reset((opening, {}))
         try:
-            if opening is None:
-                options = None if episode.task is None else {"task": episode.task}
-                first = await env.reset(episode.seed, options, self.config.reset_timeout)
-                episode.task = env.task
-            else:
-                first = Checker("init_prompts").reset((opening, {}))
-            episode.info = first.info
-            episode.end = await self._turns(episode, env, first, transcript, seed)
-            episode.reward = sum((turn.reward for turn in episode.turns), 0.0)
-            if episode.end in ("max_turns", "context_full"):
-                last = await env.finish(episode.end, self.config.env_timeout)
-                episode.add_reward(last.reward)
-                if episode.turns:
-                    episode.turns[-1].info |= last.info
-        except EnvError as error:
-            episode.fail(str(error), error.end)
+            options = None if episode.task is None else {"task": episode.task}
+            return await env.reset(episode.seed, options, self.config.reset_timeout)
+        finally:
+            episode.task = env.task  # A member of a mixture may have drawn its own.
 
     async def play_prompt(self, episode: Episode, tokens: list[int], seed: int) -> None:
         """One turn, with no environment, from a prompt that is already tokens."""
@@ -110,9 +115,9 @@ class Player:
             episode.messages.append(reply.message)
             episode.turns.append(Turn.of(reply.action))
 
-    async def _turns(self, episode: Episode, env: Instance, step: Step, transcript: Transcript, seed: int) -> End:
+    async def _turns(self, episode: Episode, env: Instance, step: Step, seed: int) -> End:
         config, tools = self.config, step.info.get("tools")
-        conversation = Conversation(episode.messages, step)
+        conversation, transcript = Conversation(episode.messages, step), Transcript(episode.sequences)
         for number in range(config.max_turns):
             messages = conversation.visible(config.history_turns)
             try:

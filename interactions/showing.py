@@ -38,9 +38,8 @@ def transcript(episode: "Episode") -> list[Line]:
     for number, turn in enumerate(episode.turns):
         # Episodes from elsewhere do not say where a reply stands. Theirs are taken to be the last ones.
         back = len(episode.turns) - number
-        written[turn.message if turn.message is not None else replies[-back] if back <= len(replies) else -1][
-            number
-        ] = turn
+        guess = replies[-back] if back <= len(replies) else -1
+        written[guess if turn.message is None else turn.message][number] = turn
     restarts = {at + 1 for at, turns in written.items() if any(t.info.get("replace_history") for t in turns.values())}
     return [_line(message, written.get(at, {}), at in restarts) for at, message in enumerate(episode.messages)]
 

@@ -13,12 +13,13 @@ from safetensors.torch import load_file
 
 from ..envs import UsageError, name_of
 from ..interactions import Episode, Summary
+from ..interactions.episode import in_order
 from .actors import Actor, Served
 from .buffers import Patience, weights_file
 from .config import TrainConfig
 from .evaluation import evaluate
 from .masters import Masters
-from .play import Player, TextFunction, agent_for, in_order
+from .play import Player, TextFunction, agent_for
 from .run_folder import RunFolder, step_of
 from .scale_config import check_scale
 from .weights import prepare

@@ -11,6 +11,7 @@ from ..agents.api import ApiAgent, is_api
 from ..envs import EnvPool, TaskEnv, UsageError, load_object, load_tasks, one_turn
 from ..envs.tasks import hold_out
 from ..interactions import Episode, EpisodeWriter, InteractionConfig, InteractionManager
+from ..interactions.episode import in_order
 from ..interactions.files import step_file
 from ..interactions.vocabulary import keep_tokenizer
 from .config import RolloutConfig, TrainConfig
@@ -137,11 +138,6 @@ def agent_for(config: RolloutConfig, trainable: bool = False, local: bool = Fals
         memory=config.memory,
         seed=config.seed,
     )
-
-
-def in_order(episodes: list[Episode]) -> list[Episode]:
-    """By group and place in the group, whichever ended first."""
-    return sorted(episodes, key=lambda episode: (episode.group, len(episode.id), episode.id))
 
 
 def call_with_text(function: TextFunction, episodes: Sequence[Episode], agent: Any, stops: Sequence[str]) -> Any:

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from ..envs import EnvError, UsageError
 from ..interactions import Episode, EpisodeWriter
+from ..interactions.episode import in_order
 from ..interactions.files import step_file
 from ..interactions.vocabulary import keep_tokenizer
 from .actors import Actor, Copy, Served
-from .play import in_order
 from .replay import Replay
 from .run_folder import make_folder
 

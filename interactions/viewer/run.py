@@ -3,19 +3,19 @@
 import functools
 import json
 import os
-from collections.abc import Iterable
-from dataclasses import asdict
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
+from ...agents.types import common_length
 from ...envs import UsageError
 from ..diagnoses import diagnose
 from ..episode import Episode
 from ..files import from_record
 from ..showing import transcript
-from ..vocabulary import spell, tokenizer_file
+from ..vocabulary import tokenizer_file
 from .index import FILE, Filter, Index, Progress
 
 _LOGS = {"metrics.jsonl": "", "evaluations.jsonl": "eval/"}
@@ -71,7 +71,7 @@ class Run:
     def episode(self, file: str, line: int) -> dict[str, Any]:
         episode = self._episode(file, line)
         return _row(episode, file, line) | {
-            "lines": [asdict(each) for each in transcript(episode)],
+            "lines": list(map(vars, transcript(episode))),
             "infos": [turn.info for turn in episode.turns],
             "error": episode.error,
             "details": {
@@ -84,12 +84,12 @@ class Run:
         """Each sequence, with the text of its tokens if the run has kept their tokenizer."""
         episode = self._episode(file, line)
         kept = tokenizer_file((self.root / file).parent.parent, episode.tokenizer or "")
-        tokenizer = _load_tokenizer(kept) if (episode.tokenizer or "").isalnum() and self._holds(kept) else None
+        decode = _decoder(kept) if (episode.tokenizer or "").isalnum() and self._holds(kept) else None
         return [
             {key: getattr(sequence, key) for key in ("tokens", "mask", "turns")}
-            | {"logprobs": [round(max(-1e4, logprob), 5) for logprob in sequence.logprobs]}
+            | {"logprobs": [logprob and round(max(-1e4, logprob), 5) for logprob in sequence.logprobs]}
             | {"legal": {at: len(legal) for at, legal in sequence.legal.items()}}
-            | {"texts": tokenizer and spell(tokenizer, sequence.tokens)}
+            | {"texts": decode and _spell(decode, tuple(sequence.tokens))}
             for sequence in episode.sequences
         ]
 
@@ -153,8 +153,24 @@ def _row(episode: Episode, file: str, line: int) -> dict[str, Any]:
 
 
 @functools.lru_cache(4)
-def _load_tokenizer(file: Path) -> Tokenizer | None:
+def _decoder(file: Path) -> Callable[[tuple[int, ...]], str] | None:
     try:
-        return Tokenizer.from_file(str(file))
+        tokenizer = Tokenizer.from_file(str(file))
     except Exception:  # The library raises nothing narrower.
         return None
+    return functools.lru_cache(2**16)(functools.partial(tokenizer.decode, skip_special_tokens=False))
+
+
+def _spell(decode: Callable[[tuple[int, ...]], str], tokens: tuple[int, ...]) -> list[str]:
+    """The text that each token adds. A character of several tokens goes to the last of them."""
+    pieces, start = [], 0
+    for end in range(1, len(tokens) + 1):
+        # Decoded after a few earlier tokens, since a tokenizer may drop the space that begins a text.
+        first = max(start - 4, 0)
+        before, after = decode(tokens[first:start]), decode(tokens[first:end])
+        if after.endswith("\ufffd") and end - start < 4 and end < len(tokens):
+            pieces.append("")
+        else:
+            pieces.append(after[len(before) if after.startswith(before) else common_length(before, after) :])
+            start = end
+    return pieces
