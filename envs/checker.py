@@ -15,6 +15,14 @@ from .values import to_json
 
 _REPLIES = ("", "I am not sure.", "1", "<answer>1</answer> \\boxed{1} [1]", 'é 你好 {"a": [}\n%s \\')
 """For turns without `choices`. A model may write anything, so none of these may crash an environment."""
+_FAULTS = (
+    ("a second reset with the same seed", "Clear all state in reset, and draw"),
+    ("another instance with the same seed", "Draw nothing in __init__: draw"),
+    (
+        "instances share state: while another is played, one",
+        "Keep what changes on self, not in class attributes, globals or files, and draw",
+    ),
+)
 
 
 @dataclass
@@ -48,29 +56,20 @@ class _Game:
 class _Checker:
     def __init__(self, pool: EnvPool, tasks: Sequence[Any] | None, max_turns: int, timeout: float) -> None:
         self.pool, self.tasks, self.max_turns, self.timeout = pool, tasks, max_turns, timeout
-        self.report = Report()
         self.seconds: list[float] = []
 
     async def check(self, seed: int) -> _Game:
+        """Play a seed alone, and then in each way that must make no difference."""
         async with self.pool.lease(seed) as one:
             await self.play(alone := _Game(one, seed))
             await self.play(again := _Game(one, seed))
             async with self.pool.lease(seed) as other:
                 await self.play(apart := _Game(other, seed))
                 await self.play(crowded := _Game(one, seed), _Game(other, seed + 1, variant=1))
-        if problem := _difference(alone, again):
-            self.problem(f"a second reset with the same seed gives {problem}", "Clear all state in reset, and draw")
-        elif problem := _difference(alone, apart):
-            self.problem(f"another instance with the same seed gives {problem}", "Draw nothing in __init__: draw")
-        elif problem := _difference(alone, crowded):
-            self.problem(
-                f"instances share state: while another is played, one gives {problem}",
-                "Keep what changes on self, not in class attributes, globals or files, and draw",
-            )
+        for game, (what, advice) in zip((again, apart, crowded), _FAULTS, strict=True):
+            if found := _difference(alone, game):
+                raise UsageError(f"{what} gives {found}. {advice} from self.np_random, after super().reset(seed=seed)")
         return alone
-
-    def problem(self, what: str, advice: str) -> None:
-        self.report.problems.append(f"{what}. {advice} from self.np_random, after super().reset(seed=seed)")
 
     async def play(self, *games: _Game) -> None:
         for _ in range(self.max_turns + 1):
@@ -113,18 +112,15 @@ def check_env(
     max_length: int = 4096,
 ) -> Report:
     """Play `episodes` seeds, each four times over. Without `count_tokens`, four characters count as a token."""
-    checker, games = _Checker(pool, tasks, max_turns, timeout), list[_Game]()
+    checker, report = _Checker(pool, tasks, max_turns, timeout), Report()
 
-    async def play() -> None:
-        while len(games) < episodes and not checker.report.problems:
-            games.append(await checker.check(len(games)))
+    async def play() -> list[_Game]:
+        return [await checker.check(seed) for seed in range(episodes)]
 
-    report = checker.report
     try:
-        asyncio.run(play())
+        games = asyncio.run(play())
     except (EnvError, UsageError) as error:
-        report.problems.append(str(error))
-        return report
+        return Report([str(error)])
     count = count_tokens or (lambda text: -(-len(text) // 4))
     first = max(count(_opening(game.steps[0])) for game in games)
     whole = max(

@@ -32,15 +32,18 @@ def _board(rows: Iterable[Iterable[str]], row: int, column: int) -> str:
     return f"You are at row {row + 1}, column {column + 1}.\n" + "\n".join(map(" ".join, cells))
 
 
+def _slipping(game: Any, ground: str) -> str:
+    slips = any(len(outcomes) > 1 for moves in game.P.values() for outcomes in moves.values())
+    return f" The {ground} is slippery: you may slide to either side instead." * slips
+
+
 def _frozen_lake(game: Any) -> Description:
     def describe(state: int) -> str:
         rows = [row.tobytes().decode().replace("S", ".").replace("F", ".") for row in game.desc]
         return _board(rows, *divmod(int(state), game.ncol))
 
-    slips = any(len(outcomes) > 1 for moves in game.P.values() for outcomes in moves.values())
-    rules = "Walk across the frozen lake from P to the goal G. Do not step on a hole H."
     return Description(
-        rules + " The ice is slippery: you may slide to either side instead." * slips,
+        "Walk across the frozen lake from P to the goal G. Do not step on a hole H." + _slipping(game, "ice"),
         ["left", "down", "right", "up"],
         describe,
         lambda reward: game.desc.flat[game.s] == b"G",
@@ -50,7 +53,8 @@ def _frozen_lake(game: Any) -> Description:
 def _cliff_walking(game: Any) -> Description:
     rows = ["." * 12] * 3 + ["." + "C" * 10 + "G"]
     return Description(
-        "Walk from P to the goal G. Each step costs 1. A step onto the cliff C costs 100, and you start again.",
+        "Walk from P to the goal G. Each step costs 1. A step onto the cliff C costs 100, and you start again."
+        + _slipping(game, "ground"),
         ["up", "right", "down", "left"],
         lambda state: _board(rows, *divmod(int(state), 12)),
         lambda reward: True,
