@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .cpu import cpu_kernels
+from .cpu import cpu_kernels, require_first_order
 from .view import is_hooked, masters
 
 _SAME_INPUT = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
@@ -15,12 +16,17 @@ _AMD = torch.cpu.get_capabilities().get("sse4a", False)
 
 
 def join_linears(module: nn.Module, dtype: torch.dtype, frozen: bool) -> None:
-    """Give each large linear layer of a view its `family`. A `frozen` view casts and lays out its weights only once."""
+    """Have each large linear layer of a view computed by a `Family`, which the layer keeps as its attribute `family`.
+
+    A `frozen` view casts and lays out its weights only once.
+    """
     linear = {name: child for name, child in module.named_children() if _joins(child)}
     for name, child in module.named_children():
         if name not in linear:
             join_linears(child, dtype, frozen)
-    families = [[linear.pop(name) for name in names] for names in _SAME_INPUT if linear.keys() >= set(names)]
+    alike = [names for names in _SAME_INPUT if linear.keys() >= set(names)]
+    alike = [names for names in alike if len({linear[name].in_features for name in names}) == 1]  # not cross-attention
+    families = [[linear.pop(name) for name in names] for names in alike]
     for members in families + [[alone] for alone in linear.values()]:
         family = Family(members, dtype, frozen)
         for index, member in enumerate(members):
@@ -72,7 +78,9 @@ class Family:
         if len(self.sizes) == 1:
             return self(input)
         if input is not self._input or index not in self._parts:
-            self._parts = dict(enumerate(self(input).split_with_sizes(self.sizes, -1)))
+            out, starts = self(input), accumulate(self.sizes, initial=0)
+            # Not `split`, whose parts autograd would forbid a model to change in place.
+            self._parts = {at: out.narrow(-1, next(starts), size) for at, size in enumerate(self.sizes)}
         self._input = input if len(self._parts) > 1 else None
         return self._parts.pop(index)
 
@@ -138,10 +146,11 @@ class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(input, weight)
-        return _onednn_linear(input, weight, bias)
+        return _onednn_linear(input, weight, bias).detach()  # as a view, it could not be changed in place
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        require_first_order()
         (input, weight), wanted, rows = ctx.saved_tensors, ctx.needs_input_grad, grads[0].flatten(0, -2)
         return (
             _onednn_linear(grads[0], weight.T) if wanted[0] else None,

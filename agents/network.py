@@ -47,7 +47,7 @@ class Traits:
     sharp_layers: frozenset[int] = frozenset()
     """Layers whose attention scores are so large that they must be kept in float32."""
     cpu_kernels: bool = False
-    """Whether those kernels gave the stock model's results."""
+    """Whether the CPU's kernels gave the stock model's results."""
 
 
 class Network:
@@ -60,14 +60,14 @@ class Network:
         self, model: Any, dtype: torch.dtype, traits: Traits, attention: str | None = None, frozen: bool = False
     ) -> None:
         self.model, self.dtype, self.traits = view(model, dtype, attention), dtype, traits
-        self.fused = bool(attention and traits.cpu_kernels and model.device.type == "cpu" and cpu_kernels())
-        """Whether the CPU's kernels stand in for portable code."""
-        if self.fused or (frozen and model.device.type == "cpu"):
+        self.cpu_kernels = cpu_kernels() if attention and traits.cpu_kernels and model.device.type == "cpu" else None
+        """On a CPU, the modules of `agents.cpu` that stand in for portable code."""
+        if self.cpu_kernels or (frozen and model.device.type == "cpu"):
             join_linears(self.model, dtype, frozen)
         if frozen:
             freeze(self.model)
-        if self.fused:
-            cpu_kernels().layer.fuse_layers(self.model)
+        if self.cpu_kernels:
+            self.cpu_kernels.layer.fuse_layers(self.model)
         self.head: nn.Module = self.model.get_output_embeddings()
         self.vocabulary, self.width = next(p for p in masters(self._output_layer).values()).shape
         self.device: torch.device = masters(self._output_layer)["weight"].device

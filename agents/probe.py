@@ -24,6 +24,8 @@ _SHARP = 64
 @torch.no_grad()
 def probe(model: Any, plain: bool = False) -> Traits:
     model = unwrap(model)
+    if packed := {type(weight).__name__ for weight in model.parameters()} - {"Parameter", "Tensor"}:
+        raise UsageError(f"this model's weights are {min(packed)}s; quantised models are not supported")
     rule = _logit_rule(model)
     stock = Network(model, torch.float32, Traits(rule))
     draw = random.Random(0)

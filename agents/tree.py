@@ -7,7 +7,6 @@ import numpy as np
 from torch import Tensor
 
 from .attention import Attend, Run, run_flat
-from .cpu import cpu_kernels
 from .network import Network
 from .tiled_attention import TiledAttention
 from .types import common_length
@@ -15,7 +14,7 @@ from .types import common_length
 
 def attention_for(runs: Sequence[Run], network: Network) -> Attend:
     """Attention of the runs' new tokens to keys and values that are given for every slot."""
-    return cpu_kernels().attention.LaneAttention(runs) if network.fused else TiledAttention(runs, network)
+    return network.cpu_kernels.attention.LaneAttention(runs) if network.cpu_kernels else TiledAttention(runs, network)
 
 
 @dataclass

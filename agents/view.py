@@ -53,7 +53,9 @@ def view(model: Any, dtype: torch.dtype, attention: str | None = None) -> Any:
         state["_modules"] = {
             name: None if child is None else clone(child, f"{path}.{name}") for name, child in module._modules.items()
         }
-        if isinstance(module, nn.Embedding):  # cast the rows looked up, not the table
+        if isinstance(module, nn.Embedding) or hasattr(
+            module, "token_adapter"
+        ):  # cast the rows looked up, not the table
             twin.register_forward_hook(lambda _module, _inputs, rows: rows.to(dtype))
         elif not any(name in path for name in exact):
             state["_parameters"] = _Cast(module._parameters, dtype)

@@ -118,6 +118,9 @@ class Learner:
             sums["tokens"] += part.mask.sum()
             for name, values in metrics.items():
                 sums[name] += torch.where(part.mask, values.detach(), 0).sum()
+        for weight in self.optimizer.parameters.values():  # a tied embedding's, if the loss never read the output layer
+            if weight.grad is not None and weight.grad.is_sparse:
+                weight.grad = weight.grad.to_dense()
 
     def _consult_reference(self, batch: Batch, rows: Sequence[int]) -> None:
         for some, part in self.micro_batches(batch, [[row] for row in rows]):

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ..agents.cpu import cpu_kernels
 from ..agents.network import Network, legal_columns
 
 
@@ -55,8 +54,8 @@ def _head_kernel(network: Network) -> Any:
     """What gives log-probs and entropies from hidden states in one pass over the logits, if anything does."""
     if network.traits.rule.offset is not None:
         return None
-    if network.fused and cpu_kernels().head.serves(network):
-        return cpu_kernels().head.scores
+    if network.cpu_kernels and network.cpu_kernels.head.serves(network):
+        return network.cpu_kernels.head.scores
     return network.kernels and network.kernels.scores
 
 

@@ -19,6 +19,7 @@ FAMILIES = {
     "llama": _GQA,
     "smollm3": _GQA | {"no_rope_layers": [1, 0]},
     "qwen2": _GQA,
+    "olmo": _GQA,
     "qwen3": _GQA | {"head_dim": 16},
     "gemma2": _GQA
     | {"head_dim": 8, "sliding_window": 6, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},

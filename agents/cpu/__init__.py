@@ -6,6 +6,8 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
+import torch
+
 
 def cpu_kernels() -> Any:
     """This package's modules, if they run here. `TURNGYM_KERNELS=0` keeps to portable code."""
@@ -20,3 +22,9 @@ def _imported() -> Any:
         warnings.warn(f"the CPU runs the slower, portable code: {type(error).__name__}: {error}", stacklevel=1)
         return None
     return SimpleNamespace(attention=attention, head=head, layer=layer, products=products)
+
+
+def require_first_order() -> None:
+    """For a backward pass that records no graph, where a second derivative would silently come out wrong."""
+    if torch.is_grad_enabled():
+        raise RuntimeError("the fast path has no second derivatives: load the agent with plain=True")

@@ -8,7 +8,7 @@ lanes, and one routine serves prompts, decoded tokens and training.
 import math
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -52,9 +52,13 @@ of those the run before it shares."""
 
 @function
 def _list_keys(tile: int, tokens: Any, paths: Any, queries: int, group: int, window: int) -> tuple[Any, Any, int]:
-    """The slots that a tile reads; for each, 0 in the lanes that see it and -inf in the rest; and their number."""
+    """The slots that a tile reads; for each, 0 in the lanes that see it and -inf in the rest; and their number.
+
+    Say that the tile holds the ends of runs A, B and C, where B shares 100 keys with A, and C 40 with B. All of A's
+    keys are listed, with a limit of 100 in B's lanes and 40 in C's; then B's from 100 on; then C's from 40 on.
+    """
     token, positions, limits = scratch(LANES, INDEX), scratch(LANES, FLOAT), scratch(LANES, FLOAT)
-    most, earliest = ROWS, 1 << 40
+    most, earliest = ROWS, 1 << 40  # room for every run's whole path, and the first position in any window
     for lane in range(LANES):  # spare lanes repeat the last query
         token[lane] = min(tile * LANES + lane, queries - 1) // group * _FIELDS
         position = tokens[token[lane] + _POSITION]
@@ -245,15 +249,29 @@ def _backward(
         release(to_scores)
 
 
+class _Plan(NamedTuple):
+    """The last arguments of both kernels."""
+
+    tokens: Tensor
+    paths: Tensor
+    queries: int
+    """For each head of keys: the tokens, times the `group` of query heads that share it."""
+    heads: int
+    group: int
+    size: int
+    window: int
+    scale: float
+
+
 class _Attention(Operation):
     @staticmethod
-    def compute(q: Tensor, k: Tensor, v: Tensor, plan: tuple[Any, ...]) -> Tensor:
+    def compute(q: Tensor, k: Tensor, v: Tensor, plan: _Plan) -> Tensor:
         out = torch.empty_like(q)
-        _forward(-(-plan[2] // LANES) * k.shape[1], out, q, k, v, *plan)
+        _forward(-(-plan.queries // LANES) * k.shape[1], out, q, k, v, *plan)
         return out
 
     @staticmethod
-    def gradients(to_out: Tensor, q: Tensor, k: Tensor, v: Tensor, plan: tuple[Any, ...]) -> tuple[Tensor | None, ...]:
+    def gradients(to_out: Tensor, q: Tensor, k: Tensor, v: Tensor, plan: _Plan) -> tuple[Tensor | None, ...]:
         (length, kv_heads, size), threads = k.shape, torch.get_num_threads()
         shares = threads // math.gcd(threads, kv_heads)
         to_q, to_kv = torch.empty_like(q), q.new_empty(shares, kv_heads, 2, length, size, dtype=torch.float32)
@@ -290,5 +308,5 @@ class LaneAttention:
         """Attention of the flat batch's queries [T, heads, D] to keys and values [slots, kv_heads, D], with no cap."""
         length, heads, size = q.shape
         group = heads // k.shape[1]
-        plan = self._tokens, self._paths, length * group, heads, group, size, window or 1 << 40, float(scale)
+        plan = _Plan(self._tokens, self._paths, length * group, heads, group, size, window or 1 << 40, float(scale))
         return _Attention.run(q.contiguous(), k.contiguous(), v.contiguous(), plan)

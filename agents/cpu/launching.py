@@ -13,6 +13,7 @@ from numba import types
 from numba.core import cgutils
 from torch import Tensor
 
+from . import require_first_order
 from .vectors import Pointer, intrinsic, jit
 
 _KINDS = {
@@ -118,5 +119,6 @@ class Operation(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        require_first_order()
         inputs = (other if each is None else each for each, other in zip(ctx.saved_tensors, ctx.others, strict=True))
         return None, *ctx.kind.gradients(grads[0].contiguous(), *inputs)

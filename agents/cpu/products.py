@@ -9,7 +9,7 @@ cache lines, with a pair of neighbours along the depth in each lane.
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -39,11 +39,26 @@ _BLOCK = 3 << 16
 
 
 def serve(weights: Sequence[Tensor], dtype: torch.dtype) -> bool:
-    suits = "+avx512bf16" in FEATURES and "+amx-bf16" not in FEATURES and dtype == torch.bfloat16
-    return suits and all(
-        each.dtype in (torch.float32, dtype) and each.is_contiguous() and not math.gcd(*each.shape) % PANEL
-        for each in weights
-    )
+    return dtype == torch.bfloat16 and all(map(_suits, weights)) and _work()
+
+
+def _suits(weight: Tensor) -> bool:
+    plain = type(weight) in (Tensor, torch.nn.Parameter) and weight.dtype in (torch.float32, torch.bfloat16)
+    return plain and weight.is_contiguous() and not math.gcd(*weight.shape) % PANEL
+
+
+@cache
+def _work() -> bool:
+    """Whether they are the fastest here, and are right. A model's probe, in float32, does not try them."""
+    if "+avx512bf16" not in FEATURES or "+amx-bf16" in FEATURES:
+        return False
+    weight = torch.arange(PANEL * PANEL, device="cpu").view(PANEL, PANEL).float()
+    try:
+        return torch.equal(
+            multiply(pack_rows([weight]), None, torch.eye(PANEL, device="cpu").bfloat16()), weight.T.bfloat16()
+        )
+    except Exception:
+        return False
 
 
 @Kernel

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import require_first_order
 from .launching import Kernel, Operation
 from .vectors import FLOAT, LANES, exp, full, function, load, store, total
 
@@ -107,6 +108,7 @@ class _Rotate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        require_first_order()
         return _rotated(grads[0].contiguous(), ctx.cos, ctx.sin, -1), None, None
 
 

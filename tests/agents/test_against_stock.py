@@ -9,6 +9,7 @@ import torch
 from games import Chatter
 
 from turngym.agents import TokenSequence, load_agent
+from turngym.envs import UsageError
 from turngym.interactions import InteractionConfig, InteractionManager
 from turngym.rl.scoring import Scorer, score
 
@@ -103,6 +104,40 @@ def test_they_match_with_adapters_on_some_of_the_joined_projections(options):
     with agent.model.disable_adapter():
         (sequence,) = play(agent, groups=1, group_size=1)[0].sequences
         torch.testing.assert_close(sampled([sequence]), stock_logprobs(agent.model, sequence), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("family", "config"), [("granite", {}), ("olmo", {"clip_qkv": 0.5})])
+@pytest.mark.parametrize("targets", [[], ["o_proj", "k_proj"]])
+def test_stock_layers_may_change_joined_products_in_place(family, config, targets):
+    agent = tiny.agent(family, config=WIDE | config)
+    if targets:
+        agent.model = peft.get_peft_model(agent.model, peft.LoraConfig(target_modules=targets, init_lora_weights=False))
+    assert_matches_stock(agent, play(agent, groups=1))
+
+
+def test_trainable_tokens_play_in_bfloat16():
+    agent = tiny.agent("llama", config=WIDE, dtype="bfloat16")
+    adapters = peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=[1, 2])
+    agent.model = peft.get_peft_model(agent.model, adapters)
+    (sequence,) = play(agent, groups=1, group_size=1)[0].sequences
+    torch.testing.assert_close(sampled([sequence]), stock_logprobs(agent.model, sequence), atol=0.03, rtol=0)
+
+
+def test_a_second_derivative_is_refused_and_not_wrong():
+    agent = tiny.agent("llama", config=WIDE, device="cpu")
+    logprobs = Scorer(agent)(play(agent, groups=1)[0].sequences).logprobs
+    with pytest.raises(RuntimeError, match="plain=True"):
+        torch.autograd.grad(logprobs.sum(), agent.model.model.norm.weight, create_graph=True)
+
+
+def test_weights_in_a_format_of_their_own_are_refused():
+    class Packed(torch.nn.Parameter):
+        pass
+
+    model = tiny.model()
+    model.lm_head.weight = Packed(model.lm_head.weight.data)
+    with pytest.raises(UsageError, match="quantised"):
+        load_agent(model, tiny.tokenizer())
 
 
 def test_a_hook_inside_a_layer_still_runs():

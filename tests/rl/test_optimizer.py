@@ -1,6 +1,8 @@
 import pytest
 import torch
+import training
 
+from turngym.rl import register_loss
 from turngym.rl.config import OptimizerConfig
 from turngym.rl.optimizer import Optimizer, learning_rate
 
@@ -28,3 +30,15 @@ def test_the_fused_step_equals_clipping_and_then_adamw():
 def test_the_rate_warms_up_and_then_follows_its_schedule(schedule, after):
     config = OptimizerConfig(lr=4, min_lr=1, warmup_steps=2, schedule=schedule)
     assert [learning_rate(config, step, 5) for step in range(1, 6)] == pytest.approx([2, 4, *after])
+
+
+def test_a_loss_that_reads_only_a_head_trains_tied_embeddings(tmp_path):
+    @register_loss
+    def values_alone(now, batch, config):
+        return (now.heads["values"] - 1) ** 2
+
+    algorithm = {"name": "ppo", "loss": "values_alone", "num_layers_unfrozen": -1}
+    trainer = training.trainer(tmp_path, shape={"tie_word_embeddings": True}, algorithm=algorithm, steps=1)
+    before = trainer.agent.model.lm_head.weight.clone()
+    trainer.learn()
+    assert not torch.equal(trainer.agent.model.lm_head.weight, before)
