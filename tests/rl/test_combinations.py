@@ -21,6 +21,8 @@ PAIRS = [{"chosen": chat(word, word), "rejected": chat(word, "again again")} for
 DATA = {"sft": CHATS, "mix": CHATS, "ilql": CHATS, "dpo": PAIRS}
 NAMES = sorted({record.name for record in ALGORITHMS.parts.values()})
 LATENTS = {"prompt_latents_len": 2, "inference_latents_len": 1, "r": 2, "delimiters": ["d"]}
+WIDE = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "initializer_range": 0.1}
+"""Large enough for the CPU's kernels."""
 
 
 class Lottery(Repeat):
@@ -112,7 +114,8 @@ def cases():
 def check(folder, case):
     """It learns with a ratio of 1, resumes as if it had never stopped, and its model plays as it last did."""
     settings = settings_of(case)
-    model = tiny.folder(folder / "base", settings.pop("family"), training.tokenizer(), initializer_range=0.2)
+    shape = WIDE if case["family"] == "llama" else {"initializer_range": 0.2}
+    model = tiny.folder(folder / "base", settings.pop("family"), training.tokenizer(), **shape)
     sizes = {"groups": 4} if case["algorithm"] in ("ppo", "sft", "dpo", "ilql") else {"groups": 2, "group_size": 4}
     # With a large epsilon AdamW does not blow up the rounding of a gradient that is nearly 0.
     common = {"model": model, "env": Lottery, "optimizer": {"lr": 0.01, "eps": 0.01}, "eval": {"groups": 4}}
