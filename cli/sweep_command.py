@@ -33,7 +33,8 @@ def sweep(
     keys = list(dict.fromkeys(key for trial in trials for key in trial.values))
     rows = [["rank", "score", "step", *keys, "folder"]]
     for rank, trial in enumerate(trials, 1):
-        values = [trial.score if trial.score is not None else "failed", trial.step, *map(trial.values.get, keys)]
+        step = f"{trial.step}, stopped" if trial.stopped else trial.step
+        values = [trial.score if trial.score is not None else "failed", step, *map(trial.values.get, keys)]
         cells = [f"{value:.4g}" if isinstance(value, float) else str(value) for value in values]
         rows.append([str(rank), *cells, Path(trial.folder).name])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -24,6 +24,9 @@ from .run_folder import FORMAT, make_folder, new_folder
 
 _RANGES = ("uniform", "loguniform", "randn", "randint", "lograndint")
 _STRATEGIES = ("choice", "grid", "grid_search", *_RANGES, *(f"q{name}" for name in _RANGES))
+_SAMPLERS = {"optuna": "TPESampler", "bohb": "TPESampler", "bayesopt": "GPSampler"}
+"""Optuna has the models behind trlX's two searches: BOHB's Parzen estimator, and a Gaussian process."""
+_UNMODELLED = ("grid", "grid_search", "randn", "qrandn", "qloguniform", "qlograndint")
 _TRLX_KEYS = {
     "train.seed": "seed",
     "train.total_steps": "steps",
@@ -54,8 +57,9 @@ class TuneConfig(Settings):
     metric: str = "reward/mean"
     mode: Literal["max", "min"] = "max"
     num_samples: int = Field(default=1, ge=1)
-    search_alg: Literal["random"] = "random"
-    scheduler: Literal["fifo"] = "fifo"
+    search_alg: Literal["random", "optuna", "bohb", "bayesopt"] = "random"
+    scheduler: Literal["fifo", "asha", "async_hyperband", "hyperband", "hyperbandforbohb"] = "fifo"
+    """All but the first halve asynchronously, since a trial that paused would have to save and load its model."""
     max_concurrent_trials: int | None = Field(default=None, ge=1)
 
 
@@ -67,6 +71,8 @@ class Trial:
     score: float | None
     """The last value of the metric, unless it failed."""
     step: int
+    stopped: bool
+    """Whether the scheduler ended it early."""
     error: str | None
 
 
@@ -85,12 +91,12 @@ def sweep(
         raise UsageError(f"{folder} is not empty; set another output_dir")
 
     os.environ.setdefault("RAY_CHDIR_TO_TRIAL_DIR", "0")
-    ray, tune = connected_ray(), require("ray.tune", "ray")
-    have = ray.cluster_resources()
+    have = connected_ray().cluster_resources()  # First, since Ray reads on import what keeps it on loopback.
+    tune = require("ray.tune", "ray")
     resources = {"CPU": cpus, "GPU": min(1, have.get("GPU", 0)) if gpus is None else gpus}
     for name in (name for name, wanted in resources.items() if wanted > have.get(name, 0)):
         raise UsageError(f"a trial needs {resources[name]:g} {name}s, and Ray has {have.get(name, 0):g}")
-    given = {"settings": dict(settings), "metric": plan.metric, "folder": folder, "home": os.getcwd()}
+    given = {"settings": dict(settings), "plan": plan, "folder": folder, "home": os.getcwd()}
     results = tune.Tuner(
         tune.with_resources(tune.with_parameters(_trial, **given), resources),
         param_space={key: _domain(tune, key, **entry) for key, entry in space.items()},
@@ -101,6 +107,8 @@ def sweep(
     trials = [_finished(result, folder) for result in results]
     sign = -1 if plan.mode == "max" else 1
     trials.sort(key=lambda trial: math.inf if trial.score is None else sign * trial.score)
+    # Scores of different rungs are not comparable, so the further a trial got, the better.
+    trials.sort(key=lambda trial: math.inf if trial.score is None else -trial.step if trial.stopped else -math.inf)
     record = {"format": FORMAT, "metric": plan.metric, "trials": list(map(asdict, trials))}
     (folder / "sweep.json").write_text(json.dumps(record, indent=1))
     if trials[0].score is not None:
@@ -130,6 +138,8 @@ def _read(file: Path) -> tuple[TuneConfig, dict[str, Any]]:
         strategy, values = entry["strategy"], [_number(value) for value in entry["values"]]
         if strategy not in _STRATEGIES:
             raise UsageError(f"{file}: the strategy of {key} must be one of {', '.join(_STRATEGIES)}, not {strategy!r}")
+        if plan.search_alg != "random" and strategy in _UNMODELLED:
+            raise UsageError(f"{file}: the strategy {strategy} of {key} needs search_alg random")
         count = 0 if strategy in _STRATEGIES[:3] else 2 + strategy.startswith("q")
         if not values or (count and [type(value) in (int, float) for value in values] != [True] * count):
             raise UsageError(
@@ -178,17 +188,32 @@ def _domain(tune: Any, key: str, strategy: str, values: list[Any]) -> Any:
 
 
 def _tuning(tune: Any, plan: TuneConfig, config: TrainConfig) -> Any:
-    searcher = tune.search.BasicVariantGenerator(random_state=config.seed)
     options = plan.model_dump(include={"mode", "num_samples", "max_concurrent_trials"})
-    options["trial_dirname_creator"] = lambda trial: trial.trial_id
-    return tune.TuneConfig(metric="score", search_alg=searcher, **options)
+    if plan.search_alg == "random":
+        most = options.pop("max_concurrent_trials") or 0  # Ray would ignore it beside this searcher.
+        options["search_alg"] = tune.search.BasicVariantGenerator(max_concurrent=most, random_state=config.seed)
+    else:
+        kind = getattr(require("optuna", "ray").samplers, _SAMPLERS[plan.search_alg])
+        sampler = kind(seed=config.seed, n_startup_trials=min(10, plan.num_samples // 2))
+        options["search_alg"] = tune.create_searcher("optuna", sampler=sampler)
+    if plan.scheduler != "fifo":
+        # No rung is at the last step, where a trial that was stopped would only lose its model.
+        first = _first_rung(config)
+        rungs = {"grace_period": first, "reduction_factor": 3, "max_t": max(first, config.steps - 1)}
+        options["scheduler"] = tune.schedulers.ASHAScheduler("step", stop_last_trials=False, **rungs)
+    return tune.TuneConfig(metric="score", trial_dirname_creator=lambda trial: trial.trial_id, **options)
+
+
+def _first_rung(config: TrainConfig) -> int:
+    """The step at which trials are first compared. In step 1 they all play the same weights, and tie."""
+    return max(2, math.ceil(config.steps / 9))
 
 
 class _Reporter(Observer):
     """Tells Ray the metric: that of the evaluations if they have it, and otherwise that of the steps."""
 
-    def __init__(self, metric: str, report: Any) -> None:
-        self.metric, self.report = metric, report
+    def __init__(self, metric: str, report: Any, warmup: int) -> None:
+        self.metric, self.report, self.warmup = metric, report, warmup
         self.seen: set[str] = set()
         self._evaluated = False
 
@@ -199,6 +224,8 @@ class _Reporter(Observer):
     def stepped(self, stats: dict[str, float], episodes: Any) -> None:
         if not self._evaluated:
             self._hear(stats)
+        if stats["step"] > self.warmup and self.metric not in self.seen:
+            raise UsageError(f"the run has no metric {self.metric!r}, only {', '.join(sorted(self.seen))}")
 
     def _hear(self, stats: dict[str, float]) -> None:
         self.seen |= stats.keys()
@@ -206,23 +233,24 @@ class _Reporter(Observer):
             self.report({"score": stats[self.metric], "step": stats["step"]})
 
 
-def _trial(values: dict[str, Any], settings: dict[str, Any], metric: str, folder: Path, home: str) -> None:
+def _trial(values: dict[str, Any], settings: dict[str, Any], plan: TuneConfig, folder: Path, home: str) -> None:
     from transformers.utils import logging
 
     tune = require("ray.tune", "ray")
     logging.disable_progress_bar()
     os.chdir(home)
     config = _configured(settings, values, output_dir=folder / f"trial-{tune.get_context().get_trial_id()}")
+    if plan.scheduler != "fifo":  # or the first evaluation could come after the last rung
+        config.eval_interval = min(config.eval_interval, _first_rung(config))
     trainer = TRAINERS[config.trainer](config)
-    trainer.observers[0] = reporter = _Reporter(metric, tune.report)
+    trainer.observers[0] = _Reporter(plan.metric, tune.report, config.algorithm.sft_warmup_steps)
     trainer.learn()
-    if metric not in reporter.seen:
-        raise UsageError(f"the run has no metric {metric!r}, only {', '.join(sorted(reporter.seen))}")
 
 
 def _finished(result: Any, folder: Path) -> Trial:
     metrics, error = result.metrics or {}, result.error and str(getattr(result.error, "cause", result.error)).strip()
     score = None if error or not math.isfinite(metrics.get("score", math.nan)) else metrics["score"]
-    name = metrics.get("trial_id") or Path(result.path).name
+    run = folder / f"trial-{metrics.get('trial_id') or Path(result.path).name}"
     values = json.loads(json.dumps(result.config or {}, default=lambda number: number.item()))
-    return Trial(str(folder / f"trial-{name}"), values, score, metrics.get("step", 0), error)
+    stopped = score is not None and not (run / "model").exists()
+    return Trial(str(run), values, score, metrics.get("step", 0), stopped, error)

@@ -77,9 +77,9 @@ manager.rollout("{tmp_path}/game.py:Game", groups=6, tasks=tasks, env_isolation=
     assert 3 <= len({each.info["pid"] for each in episodes}) < 6
 
 
-def run_sweep(tmp_path, text):
+def run_sweep(tmp_path, text, **changes):
     values = scaling.settings(scaling.model_folder(tmp_path / "model"), tmp_path / "out", steps=4, groups=4)
-    values |= {"algorithm": {"name": "grpo"}, "group_size": 8}
+    values |= {"algorithm": {"name": "grpo"}, "group_size": 8} | changes
     (tmp_path / "sweep.yml").write_text(text)
     command = turngym("sweep", scaling.config_file(tmp_path / "run.toml", values), tmp_path / "sweep.yml")
     output = offline(*command, log=tmp_path / "log")
@@ -103,6 +103,36 @@ def test_a_sweep_ranks_its_trials_and_outlives_one_that_fails(tmp_path):
     assert main(["train", str(tmp_path / "out/best.toml"), "--output-dir", str(tmp_path / "again")]) == 0
 
 
+@pytest.mark.slow
+def test_a_trial_without_the_metric_fails_in_its_first_step(tmp_path):
+    text = "tune_config: {metric: kl, mode: min}\nalgorithm.kl_coef: {strategy: grid, values: [0, 0.1]}"
+    (scored, failed), _ = run_sweep(tmp_path, text)
+    assert (scored["step"], scored["values"]) == (4, {"algorithm.kl_coef": 0.1})
+    assert "no metric 'kl'" in failed["error"]
+    assert {episode.step for episode in read_episodes(failed["folder"])} == {1}
+
+
+@pytest.mark.slow
+def test_hyperband_stops_the_trials_that_fall_behind(tmp_path):
+    """The run's own interval would evaluate them only at the end."""
+    plan = "tune_config: {scheduler: hyperband, max_concurrent_trials: 1}\n"
+    turns = "interaction.max_turns: {strategy: grid, values: [7, 1, 2]}"
+    trials, output = run_sweep(tmp_path, plan + turns, steps=6, eval_interval=100, eval={"groups": 128})
+    ends = [(trial["values"]["interaction.max_turns"], trial["step"], trial["stopped"]) for trial in trials]
+    assert ends == [(7, 6, False), (2, 2, True), (1, 2, True)]
+    assert output.count("2, stopped") == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("search", "scheduler"), [("bohb", "hyperbandforbohb"), ("bayesopt", "fifo")])
+def test_the_searches_that_trlx_names_run_with_their_schedulers(tmp_path, search, scheduler):
+    trials, _ = run_sweep(tmp_path, SWEEP.format(search=search, scheduler=scheduler, samples=3))
+    assert [trial["error"] for trial in trials] == [None] * 3
+    rates = {trial["values"]["optimizer.kwargs.lr"] for trial in trials}
+    assert len(rates) == 3
+    assert 1e-4 <= min(rates) < max(rates) <= 1e-2
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -113,6 +143,8 @@ def test_a_sweep_ranks_its_trials_and_outlives_one_that_fails(tmp_path):
         ("optimizer.lr: {strategy: quniform, values: [1, 2]}", "takes 3 numbers"),
         ("optimizer.kwargs.rl: {strategy: choice, values: [1]}", "unknown key 'rl'"),
         ("tune_config: {num_sample: 2}\nseed: {strategy: grid, values: [1]}", "did you mean 'num_samples'"),
+        ("tune_config: {scheduler: pbt}\nseed: {strategy: grid, values: [1]}", "'hyperband'"),
+        ("tune_config: {search_alg: bohb}\nseed: {strategy: grid, values: [1]}", "needs search_alg random"),
     ],
 )
 def test_a_mistake_in_a_sweep_file_is_named_before_ray_starts(tmp_path, capsys, text, cause):
