@@ -64,12 +64,18 @@ class Scorer:
             if not batches or sizes[-1] + added > budget:
                 afresh: list[list[int]] = []
                 alone = self._add(afresh, units[index])
-                # A cut computes the shared prefix again, so under a long prompt a batch may grow past the budget.
-                if not batches or sizes[-1] + added > min(3 * (alone - added), 4 * self.token_budget):
+                if not batches or sizes[-1] + added > self._worth_keeping_whole(alone - added):
                     batches, sizes, packed, added = [*batches, []], [*sizes, 0], afresh, alone
             batches[-1].append(index)
             sizes[-1] += added
         return batches, sum(sizes)
+
+    def _worth_keeping_whole(self, shared: int) -> int:
+        """A cut computes `shared` tokens again, so under a long prompt a batch may grow past the budget, up to this.
+
+        It may grow further while its activations fit, since past that they are computed again too.
+        """
+        return max(min(8 * shared, self._most_kept), min(3 * shared, 4 * self.token_budget))
 
     def _add(self, packed: list[list[int]], unit: Sequence[TokenSequence]) -> int:
         """Insert a unit into the sorted `packed`, and count the tokens that it adds."""
