@@ -120,7 +120,12 @@ async def play(pool):
     async with pool.lease() as instance:
         await instance.reset(0, None)
         await instance.step("")
-async def main(pool): await asyncio.gather(play(pool), play(pool))
+async def main(pool):
+    playing = asyncio.gather(play(pool), play(pool))
+    # Python sees a signal that comes just before the loop sleeps only when the loop next wakes.
+    async def tick():
+        while True: await asyncio.sleep(0.1)
+    await asyncio.gather(playing, tick())
 with EnvPool(Env, isolation="process") as pool:
     asyncio.run(main(pool))
 """
