@@ -2,7 +2,6 @@
 
 import math
 import random
-import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from ..envs import UsageError
 from .attention import ATTENTION, UnsupportedError, run_flat
-from .cpu import cpu_kernels
+from .cpu import cpu_kernels, warn_portable
 from .network import LogitRule, Network, Traits
 from .plain import CachedBatch, padded_hidden, rope_switch
 from .tree import Tree, attention_for
@@ -90,7 +89,7 @@ def _try_tree(model: Any, rule: LogitRule, rows: list[list[int]], expected: list
         try:
             return _run_tree(model, replace(traits, cpu_kernels=True), rows, expected)[0]
         except Exception as error:
-            warnings.warn(f"the CPU runs the slower, portable code: {type(error).__name__}: {error}", stacklevel=1)
+            warn_portable("CPU", error)
     return traits
 
 

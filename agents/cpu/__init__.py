@@ -19,9 +19,13 @@ def _imported() -> Any:
     try:
         from . import attention, head, layer, products
     except Exception as error:  # a torch without GNU OpenMP's interface, as on Windows; no folder for Numba's cache
-        warnings.warn(f"the CPU runs the slower, portable code: {type(error).__name__}: {error}", stacklevel=1)
+        warn_portable("CPU", error)
         return None
     return SimpleNamespace(attention=attention, head=head, layer=layer, products=products)
+
+
+def warn_portable(device: str, error: Exception) -> None:
+    warnings.warn(f"the {device} runs the slower, portable code: {type(error).__name__}: {error}", stacklevel=1)
 
 
 def require_first_order() -> None:

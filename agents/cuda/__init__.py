@@ -1,9 +1,9 @@
 """The fast path on NVIDIA GPUs: Triton kernels, CUDA graphs and compiled layers, under the one scheduler."""
 
 import os
-import warnings
 from typing import TYPE_CHECKING
 
+from ..cpu import warn_portable
 from ..network import Network
 
 if TYPE_CHECKING:
@@ -19,5 +19,5 @@ def kernels_for(network: Network) -> "Kernels | None":
 
         return Kernels(network)
     except Exception as error:  # no Triton, as on Windows; no C compiler for its launchers; a GPU that is too old
-        warnings.warn(f"the GPU runs the slower, portable code: {type(error).__name__}: {error}", stacklevel=1)
+        warn_portable("GPU", error)
         return None
