@@ -24,7 +24,7 @@ _KINDS = {
     float: types.float32,
 }
 _dtype = attrgetter("dtype")
-_EDITION = zlib.crc32(Path(__file__).with_name("vectors.py").read_bytes())
+_EDITION = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
 binding.add_symbol("GOMP_parallel", ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value)
 
 

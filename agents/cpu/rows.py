@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import require_first_order
 from .launching import Kernel, Operation
-from .vectors import FLOAT, LANES, exp, full, function, load, store, total
+from .vectors import FLOAT, LANES, exp, full, function, if_less, inlined, load, store, total
 
 _BLOCK = 16
 """Rows that a thread claims at a time."""
@@ -117,13 +117,18 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Any:
     return _Rotate.apply(x, cos, sin) if x.requires_grad else _rotated(x, cos, sin, 1)
 
 
+@inlined
+def _sigmoid(x: Any) -> Any:
+    return 1 / (1 + exp(if_less(x, -60, 60, 0 - x)))
+
+
 @Kernel
 def _gate(index: int, out: Any, x: Any, rows: int, width: int) -> None:
     for row in _rows(index, rows):
         for at in range(0, width, LANES):
             source = x + (2 * row * width + at)
             gate = load(source)
-            store(out + (row * width + at), gate * load(source + width) / (1 + exp(0 - gate)))
+            store(out + (row * width + at), gate * load(source + width) * _sigmoid(gate))
 
 
 @Kernel
@@ -132,7 +137,7 @@ def _gate_backward(index: int, to_x: Any, to_out: Any, x: Any, rows: int, width:
         for at in range(0, width, LANES):
             source, target = x + (2 * row * width + at), to_x + (2 * row * width + at)
             gate = load(source)
-            sigmoid = 1 / (1 + exp(0 - gate))
+            sigmoid = _sigmoid(gate)
             grad = load(to_out + (row * width + at)) * sigmoid
             store(target, grad * load(source + width) * (1 + gate * (1 - sigmoid)))
             store(target + width, grad * gate)

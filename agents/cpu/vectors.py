@@ -3,8 +3,9 @@
 A pointer to `uint16` is one to bfloat16, which `load` and `store` convert. Nothing here checks bounds.
 """
 
+import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,8 +20,9 @@ _numba: Any = numba
 _target = _numba.config.CPU_FEATURES
 FEATURES = (binding.get_host_cpu_features().flatten() if _target is None else _target).split(",")
 LANES = 16 if "+avx512f" in FEATURES else 8
-ROWS = 8
-"""Of a tile of sums, which `outer` keeps in registers."""
+ROWS = LANES // 2
+"""Of a tile of sums. Two tiles fit in the registers, and it takes two to keep the multipliers busy."""
+_NATIVE_HALVES = "+avx512bf16" in FEATURES
 
 _INT = ir.IntType(32)
 _FLOATS, _INTS, _HALVES = (ir.VectorType(each, LANES) for each in (ir.FloatType(), _INT, ir.IntType(16)))
@@ -28,6 +30,7 @@ _FLOATS, _INTS, _HALVES = (ir.VectorType(each, LANES) for each in (ir.FloatType(
 jit = partial(_numba.njit, error_model="numpy", no_cfunc_wrapper=True)
 function = jit(no_cpython_wrapper=True)
 """For functions that kernels call."""
+inlined = jit(no_cpython_wrapper=True, forceinline=True)
 intrinsic: Callable[[Callable], Any] = _numba.extending.intrinsic
 
 
@@ -110,6 +113,8 @@ def _narrowed(builder: Any, value: Any, pointer: Any) -> Any:
     """Floats as they are stored at the pointer: in bfloat16, the nearest, with ties to even."""
     if not _is_half(pointer):
         return value
+    if _NATIVE_HALVES:
+        return _call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", _HALVES, value)
     bits = builder.bitcast(value, _INTS)
     odd = builder.and_(builder.lshr(bits, _INTS(16)), _INTS(1))
     nearest = builder.lshr(builder.add(builder.add(bits, _INTS(0x7FFF)), odd), _INTS(16))
@@ -118,6 +123,10 @@ def _narrowed(builder: Any, value: Any, pointer: Any) -> Any:
 
 def _shuffled(builder: Any, first: Any, second: Any, order: Sequence[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(_INT, len(order))(list(order)))
+
+
+def _interleaved(builder: Any, first: Any, second: Any) -> Any:
+    return _shuffled(builder, first, second, [at // 2 + at % 2 * LANES for at in range(2 * LANES)])
 
 
 def _arithmetic(sign: Callable, name: str) -> None:
@@ -159,7 +168,7 @@ def store_pairs(builder: Any, pointer: Any, *sources: Any) -> None:
         _narrowed(builder, each, pointer) if each.type == _FLOATS else _read(builder, each, _raw(pointer))
         for each in sources
     )
-    _write(builder, pointer, _shuffled(builder, first, second, [at // 2 + at % 2 * LANES for at in range(2 * LANES)]))
+    _write(builder, pointer, _interleaved(builder, first, second))
 
 
 @_operation(types.none)
@@ -189,28 +198,25 @@ def total(builder: Any, value: Any) -> Any:
     return summed
 
 
-@_operation(_vector)
-def _nearest_integer(builder: Any, value: Any) -> Any:
-    return _call(builder, f"llvm.rint.v{LANES}f32", _FLOATS, value)
+_WHOLE = 1.5 * 2**23 + 127
+"""Added to a float, it leaves in the lowest bits the nearest integer, with the bias of an exponent."""
 
 
 @_operation(_vector)
-def _power_of_two(builder: Any, whole: Any) -> Any:
-    exponent = builder.add(builder.fptosi(whole, _INTS), _INTS(127))
-    return builder.bitcast(builder.shl(exponent, _INTS(23)), _FLOATS)
+def _as_exponent(builder: Any, value: Any) -> Any:
+    return builder.bitcast(builder.shl(builder.bitcast(value, _INTS), _INTS(23)), _FLOATS)
 
 
-@function
+@inlined
 def exp(x: Any) -> Any:
-    """Right to float32's precision. It is 0 below -60, since products of smaller numbers are denormal, and slow."""
-    within = if_less(x, -60, -60, if_less(88, x, 88, x))
-    whole = _nearest_integer(within * 1.4426950408889634)
-    r = within - whole * 0.693359375 + whole * 2.12194440e-4  # ln 2 in two parts, the first of them exact
+    """For x up to 88, to float32's precision. It is 0 below -60: products of smaller numbers are denormal, and slow."""
+    whole = x * (1 / math.log(2)) + _WHOLE
+    r = x - (whole - _WHOLE) * math.log(2)
     series = 1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720))))))
-    return if_less(x, -60, 0, series * _power_of_two(whole))
+    return if_less(x, -60, 0, series * _as_exponent(whole))
 
 
-_sums = types.UniTuple(_vector, ROWS)
+_sums, _offsets = types.UniTuple(_vector, ROWS), types.UniTuple(types.int64, ROWS)
 
 
 @_operation(_sums)
@@ -218,29 +224,50 @@ def zeros(builder: Any) -> Any:
     return ir.ArrayType(_FLOATS, ROWS)(None)
 
 
-@function
-def spaced(stride: int, rows: int = ROWS) -> tuple[int, ...]:
+def _array(builder: Any, values: Iterable[Any]) -> Any:
+    return cgutils.pack_array(builder, list(values))
+
+
+@_operation(_offsets)
+def spaced(builder: Any, stride: Any, rows: Any) -> Any:
     """The offsets of a tile's rows. If there are too few `rows`, the last is repeated."""
-    s, last = stride, (rows - 1) * stride
-    return (
-        0,
-        min(s, last),
-        min(2 * s, last),
-        min(3 * s, last),
-        min(4 * s, last),
-        min(5 * s, last),
-        min(6 * s, last),
-        min(7 * s, last),
-    )
+    last = builder.sub(rows, rows.type(1))
+    indices = (builder.select(builder.icmp_signed("<", last, last.type(i)), last, last.type(i)) for i in range(ROWS))
+    return _array(builder, (builder.mul(index, stride) for index in indices))
+
+
+@_operation(_offsets)
+def listed(builder: Any, stride: Any, rows: Any) -> Any:
+    """The offsets of a tile's rows, whose numbers are at the pointer `rows`."""
+    return _array(builder, (builder.mul(builder.load(builder.gep(rows, [_INT(i)])), stride) for i in range(ROWS)))
 
 
 @_operation(_sums)
-def outer(builder: Any, sums: Any, left: Any, offsets: Any, right: Any) -> Any:
-    """Add to lane l of `sums[i]` the dot product of the pairs at `left + offsets[i]` and at `right + 2 * l`."""
-    pairs = _read(builder, right, _raw(right, 2 * LANES))
+def load_rows(builder: Any, pointer: Any, offsets: Any) -> Any:
+    rows = cgutils.unpack_tuple(builder, offsets)
+    return _array(builder, (_read(builder, builder.gep(pointer, [offset]), _FLOATS) for offset in rows))
+
+
+@_operation(types.none)
+def store_rows(builder: Any, pointer: Any, offsets: Any, sums: Any) -> None:
+    """The last first, so that a row which `spaced` repeats ends up with its own sums."""
+    for i, offset in reversed([*enumerate(cgutils.unpack_tuple(builder, offsets))]):
+        _write(builder, builder.gep(pointer, [offset]), _narrowed(builder, builder.extract_value(sums, i), pointer))
+
+
+@_operation(_sums)
+def outer(builder: Any, sums: Any, left: Any, offsets: Any, *right: Any) -> Any:
+    """Add to lane l of `sums[i]` the dot product of the pairs at `left + offsets[i]` and at `right + 2 * l`.
+
+    Given two pointers on the right, lane l's pair is the number l of each.
+    """
+    if len(right) == 1:
+        pairs = _read(builder, right[0], _raw(left, 2 * LANES))
+    else:
+        pairs = _interleaved(builder, *(_read(builder, each, _raw(left)) for each in right))
     for i, offset in enumerate(cgutils.unpack_tuple(builder, offsets)):
         value, pair = builder.extract_value(sums, i), builder.gep(left, [offset])
-        if _is_half(right) and "+avx512bf16" in FEATURES:
+        if _is_half(left) and _NATIVE_HALVES:
             factors = _repeat(builder, _read(builder, pair, _INT)), builder.bitcast(pairs, _INTS)
             value = _call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, value, *factors)
         else:
@@ -265,23 +292,6 @@ def scratch(_: Any, count: Any, like: Any) -> Any:
         return room
 
     return kind(count, like), generate
-
-
-@intrinsic
-def allocate(_: Any, count: Any, dtype: Any) -> Any:
-    """Room for any number of vectors, until it is given to `release`."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        size = values[0].type(4 * LANES)
-        room = _call(builder, "aligned_alloc", cgutils.voidptr_t, size, builder.mul(values[0], size))
-        return builder.bitcast(room, context.get_value_type(signature.return_type))
-
-    return Pointer(dtype.instance_type)(count, dtype), generate
-
-
-@_operation(types.none)
-def release(builder: Any, pointer: Any) -> None:
-    _call(builder, "free", ir.VoidType(), builder.bitcast(pointer, cgutils.voidptr_t))
 
 
 FLOAT, INDEX = np.float32, np.int64

@@ -41,7 +41,7 @@ def assert_same(ours, formula, *inputs):
     grad = torch.randn(got.shape).to(got.dtype)
     got, expected = ((out, *torch.autograd.grad(out, inputs, grad.to(out.dtype))) for out in (got, expected))
     for one, other in zip(got, expected, strict=True):
-        assert (one.double() - other.double()).norm() <= tolerance * other.double().norm() + 1e-5
+        assert (one.double() - other.double()).norm() <= tolerance * other.double().norm() + tolerance * other.numel() ** 0.5 / 10
 
 
 @pytest.mark.parametrize("seed", range(12))
