@@ -1,6 +1,6 @@
 """A view's linear layers on a CPU: those with one input are one product, on weights laid out for the processor."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
@@ -67,11 +67,19 @@ class Family:
         self._input: Tensor | None = None
         self._parts: dict[int, Tensor] = {}
 
-    def __call__(self, input: Tensor) -> Tensor:
+    def __call__(self, input: Tensor, onto: Tensor | None = None) -> Tensor:
+        """`onto` is added to the output."""
         if not self._loras:
-            return self.base(input)
+            return self.base(input, onto)
         down, up = self._kept or self._adapter()
-        return self.base(input).add_(up(down(input)))
+        return up(down(input), self.base(input, onto))
+
+    def operands(self) -> list[Tensor] | None:
+        """Of a frozen family: all that it reads, besides its inputs. None unless turngym's kernels do all its work."""
+        laid_out = [product.laid_out for product in (self.base, *(self._kept or ()))]
+        if not all(by_kernels for by_kernels, _, _ in laid_out):
+            return None
+        return [tensor for _, *tensors in laid_out for tensor in tensors if tensor is not None]
 
     def part(self, index: int, input: Tensor) -> Tensor:
         """One member's output. The first to be called computes for all that are then given the same input."""
@@ -100,26 +108,31 @@ class _Product:
     def __init__(self, members: list[Mapping[str, Any]], dtype: torch.dtype, frozen: bool) -> None:
         self.members, self.dtype, self.frozen = members, dtype, frozen
 
-    def __call__(self, input: Tensor) -> Tensor:
+    def __call__(self, input: Tensor, onto: Tensor | None = None) -> Tensor:
         if self.frozen:
-            return self._packed(input)
-        weights, bias = [member["weight"] for member in self.members], self._bias()
-        if products := self._kernels(weights):
-            return products.linear(input, weights, bias)
-        by_onednn = _AMD and self.dtype == torch.float32 and torch.backends.mkldnn.is_available()
-        return (_OneDnnLinear.apply if by_onednn else nn.functional.linear)(input, _joined(weights, self.dtype), bias)
+            products, weight, bias = self.laid_out
+            if products:
+                return products.multiply(weight, bias, input, onto)
+            linear = _onednn_linear if weight.is_mkldnn else nn.functional.linear
+        else:
+            weights, bias = [member["weight"] for member in self.members], self._bias()
+            if products := self._kernels(weights):
+                return products.linear(input, weights, bias, onto)
+            by_onednn = _AMD and self.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+            linear, weight = _OneDnnLinear.apply if by_onednn else nn.functional.linear, _joined(weights, self.dtype)
+        out: Any = linear(input, weight, bias)
+        return out if onto is None else out.add_(onto)
 
     @cached_property
-    def _packed(self) -> Callable[[Tensor], Tensor]:
-        """Made on first use: with `choices`, the output layer is never needed whole."""
+    def laid_out(self) -> tuple[Any, Tensor, Tensor | None]:
+        """The kernels, if they serve; the weights; the bias. With `choices`, the output layer never needs these."""
         weights, bias = [member["weight"] for member in self.members], self._bias()
         if products := self._kernels(weights):
-            return partial(products.multiply, products.pack_rows(weights), bias)
+            return products, products.pack_rows(weights), bias
         weight, onednn = _joined(weights, self.dtype), torch.ops.mkldnn
         if torch.backends.mkldnn.is_available() and (self.dtype == torch.float32 or onednn._is_mkldnn_bf16_supported()):
-            # Twice as fast for a decode step's few rows.
-            return partial(_onednn_linear, weight=onednn._reorder_linear_weight(weight, 32), bias=bias)
-        return partial(nn.functional.linear, weight=weight, bias=bias)
+            weight = onednn._reorder_linear_weight(weight, 32)  # twice as fast for a decode step's few rows
+        return None, weight, bias
 
     def _kernels(self, weights: list[Tensor]) -> Any:
         kernels = cpu_kernels()

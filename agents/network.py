@@ -66,8 +66,8 @@ class Network:
             join_linears(self.model, dtype, frozen)
         if frozen:
             freeze(self.model)
-        if self.cpu_kernels:
-            self.cpu_kernels.layer.fuse_layers(self.model)
+        self.narrows: bool = bool(self.cpu_kernels) and self.cpu_kernels.stack.fuse(self.model, frozen)
+        """Whether `body` takes the rows that are `wanted`, and spends less on the others."""
         self.head: nn.Module = self.model.get_output_embeddings()
         self.vocabulary, self.width = next(p for p in masters(self._output_layer).values()).shape
         self.device: torch.device = masters(self._output_layer)["weight"].device

@@ -1,5 +1,7 @@
 """Runs flat batches through the model, keeping their keys and values in a pool with a slot per token."""
 
+from typing import Any, NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -16,28 +18,50 @@ class Runner:
     """Of one pass."""
 
     def __init__(self, network: Network, capacity: int) -> None:
-        self.network, self.capacity = network, capacity
+        self.network, self.capacity, self._size = network, capacity, 0
         self.pool: dict[int, tuple[Tensor, Tensor]] = {}
         """For each layer, keys and values [slots, kv_heads, D], which grow with use up to the capacity."""
 
     def forward(self, tokens: list[int], runs: list[Run], rows: list[int]) -> Tensor:
         """Store the keys of the runs' new `tokens`, and give the final hidden states at `rows` of them.  -> [N, H]"""
-        attention = attention_for(runs, self.network)
         slots = np.concatenate([run.slots[-run.new :] for run in runs])
-        written, needed = torch.from_numpy(slots).to(self.network.device), int(slots.max()) + 1
+        if (needed := int(slots.max()) + 1) > self._size:
+            self._size = min(self.capacity, max(2 * needed, 4096))
+            for layer, (keys, values) in self.pool.items():
+                self.pool[layer] = grown(keys, self._size), grown(values, self._size)
+        written = torch.from_numpy(slots).to(self.network.device)
+        return run_flat(self.network, tokens, runs, _Pooled(self, written, attention_for(runs, self.network)), rows)
 
-        def attend(
-            layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None
-        ) -> Tensor:
-            keys, values = self.pool.get(layer) or (k[:0], v[:0])
-            if len(keys) < needed:
-                size = min(self.capacity, max(2 * needed, 4096))
-                keys, values = self.pool[layer] = grown(keys, size), grown(values, size)
-            keys.index_copy_(0, written, k)
-            values.index_copy_(0, written, v)
-            return attention(layer, q, keys, values, scale, window, softcap)
+    def store(self, layer: int, written: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Put a layer's new keys and values in their slots, and give all of its pool."""
+        if layer not in self.pool:
+            self.pool[layer] = grown(k[:0], self._size), grown(v[:0], self._size)
+        keys, values = self.pool[layer]
+        if self.network.cpu_kernels:
+            self.network.cpu_kernels.rows.put(keys, values, written, k, v)
+            return keys, values
+        return keys.index_copy_(0, written, k), values.index_copy_(0, written, v)
 
-        return run_flat(self.network, tokens, runs, attend)[rows]
+
+class _Pooled(NamedTuple):
+    """Attention to the pool, which first takes in the pass's own keys and values."""
+
+    runner: Runner
+    written: Tensor
+    attention: Any
+
+    def __call__(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None
+    ) -> Tensor:
+        return self.attention(layer, q, *self.runner.store(layer, self.written, k, v), scale, window, softcap)
+
+    def only(self, rows: Tensor) -> "_Pooled":
+        return self._replace(attention=self.attention.only(rows))
+
+    @property
+    def addresses(self) -> dict[int, tuple[int, int]]:
+        """Of each layer's keys and values; none before the first pass."""
+        return {layer: (keys.data_ptr(), values.data_ptr()) for layer, (keys, values) in self.runner.pool.items()}
 
 
 def grown(pool: Tensor, size: int) -> Tensor:

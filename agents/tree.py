@@ -38,7 +38,7 @@ class Tree:
             tree.paths[index], before = path, tokens
         return tree
 
-    def hidden(self, network: Network) -> Tensor:
-        """The final hidden state of each token.  -> [T, H]"""
+    def hidden(self, network: Network, rows: np.ndarray | None = None) -> Tensor:
+        """The final hidden state of each token, or of those at `rows`.  -> [T, H] or [N, H]"""
         attend = network.kernels.tree_attention(self.runs) if network.kernels else attention_for(self.runs, network)
-        return run_flat(network, self.tokens, self.runs, attend)
+        return run_flat(network, self.tokens, self.runs, attend, rows)

@@ -113,7 +113,9 @@ class Scorer:
     def _tree_states(self, network: Network, sequences: list[TokenSequence], places: list[np.ndarray]) -> States:
         tree = Tree.pack([_context(sequence) for sequence in sequences])
         self._save_memory_if_over(network, len(tree.tokens))
-        return tree.hidden(network), np.concatenate([path[at - 1] for path, at in zip(tree.paths, places, strict=True)])
+        nodes = np.concatenate([path[at - 1] for path, at in zip(tree.paths, places, strict=True)])
+        rows, nodes = np.unique(nodes, return_inverse=True)
+        return tree.hidden(network, rows), nodes
 
     def _padded_states(self, network: Network, sequences: list[TokenSequence], places: list[np.ndarray]) -> States:
         switch = rope_switch(network.model.config)

@@ -30,6 +30,7 @@ class TrunkScorer(Scorer):
         tree = Tree.pack([_context(sequence) for sequence in sequences])
         *lower, last = blocks_of(network.model)[: self._depth]
         forward = last.forward
+        network.narrows &= self._depth < len(blocks_of(network.model))
 
         def keep(*arguments: Any, **options: Any) -> Tensor:
             states = forward(*arguments, **options)

@@ -17,11 +17,11 @@ def cpu_kernels() -> Any:
 @cache
 def _imported() -> Any:
     try:
-        from . import attention, head, layer, products
+        from . import attention, head, products, rows, stack
     except Exception as error:  # a torch without GNU OpenMP's interface, as on Windows; no folder for Numba's cache
         warn_portable("CPU", error)
         return None
-    return SimpleNamespace(attention=attention, head=head, layer=layer, products=products)
+    return SimpleNamespace(attention=attention, head=head, products=products, rows=rows, stack=stack)
 
 
 def warn_portable(device: str, error: Exception) -> None:

@@ -5,6 +5,7 @@ over the keys that any of its lanes sees, shared ones once, a *chunk* at a time,
 never crosses lanes, and one routine serves prompts, decoded tokens and training.
 """
 
+import copy
 import math
 from collections.abc import Sequence
 from itertools import accumulate
@@ -18,7 +19,23 @@ from ..attention import Run
 from . import require_first_order
 from .chunks import AHEAD, CHUNK, WIDEST, as_columns, as_pairs, clear, fetch_rows, mix, multiply_keys, scatter
 from .launching import Kernel
-from .vectors import FLOAT, INDEX, LANES, ROWS, exp, full, function, if_less, inlined, load, scratch, store, store_pairs, total
+from .vectors import (
+    FLOAT,
+    INDEX,
+    LANES,
+    ROWS,
+    exp,
+    full,
+    function,
+    if_less,
+    inlined,
+    load,
+    nearest_octave,
+    scratch,
+    store,
+    store_pairs,
+    total,
+)
 
 Tile = tuple[Any, Any, Any, Any, int]
 """For each lane: its token, its place in a tensor [T, heads, size], and the first position that it sees, and the end of
@@ -71,9 +88,9 @@ def _seeing(tile: Tile, start: int) -> tuple[int, int]:
 
 
 @inlined
-def _mask(scores: Any, length: int, tile: Tile, lane: int, start: int, scale: float, largest: Any) -> Any:
+def _mask(scores: Any, length: int, tile: Tile, lane: int, start: int, scale: float) -> Any:
     """Scale a vector's scores, and make them -inf where a lane does not see the key. Gives each lane's largest."""
-    position, starts, ends = full(start), load(tile[2] + lane), load(tile[3] + lane)
+    largest, position, starts, ends = full(-math.inf), full(start), load(tile[2] + lane), load(tile[3] + lane)
     for at in range(0, length * LANES, LANES):
         score = if_less(position, starts, -math.inf, if_less(position, ends, load(scores + at) * scale, -math.inf))
         store(scores + at, score)
@@ -107,8 +124,9 @@ def _forward(
             chunk = paths + (path + start), length, heads // group * size, size
             for lane in range(first // LANES * LANES, last, LANES):
                 multiply_keys(scores, columns + lane * size, k, chunk, v, lane <= first)
-                before = load(largest + lane)
-                top, summed = _mask(scores, length, tile, lane, start, scale, before), full(0)
+                # Against a power of two, a weight rounds the same in any batch, so sampler and scorer agree.
+                before, top = load(largest + lane), nearest_octave(_mask(scores, length, tile, lane, start, scale))
+                top, summed = if_less(before, top, top, before), full(0)
                 for at in range(0, length * LANES, 2 * LANES):
                     one, other = exp(load(scores + at) - top), exp(load(scores + (at + LANES)) - top)
                     store_pairs(weights + at, one, other)
@@ -132,7 +150,8 @@ def _scale(out: Any, row: Any, size: int, factor: float) -> None:
 
 @Kernel
 def _backward(
-    index: int, to_q: Any, to_kv: Any, to_out: Any, slots: int, shares: int, out: Any, logs: Any, q: Any, k: Any, v: Any,
+    index: int, to_q: Any, to_kv: Any, to_out: Any, slots: int, shares: int,
+    out: Any, logs: Any, q: Any, k: Any, v: Any,
     tokens: Any, paths: Any, queries: int, width: int, heads: int, group: int, size: int, window: int, scale: float,
 ) -> None:  # fmt: skip
     """One of `shares` of the tiles, for one head of keys. It sums into its own [2, slots, size] of `to_kv`."""
@@ -168,7 +187,7 @@ def _backward(
                 for lane in range(first // LANES * LANES, last, LANES):
                     multiply_keys(scores, columns + lane * size, k, chunk, v, lane <= first)
                     multiply_keys(to_weights, to_columns + lane * size, v, chunk, v, lane < 0)
-                    _mask(scores, length, tile, lane, start, scale, full(0))
+                    _mask(scores, length, tile, lane, start, scale)
                     for key in range(length):
                         weight = exp(load(scores + key * LANES) - load(log + lane))
                         store(weights + (key * WIDEST + lane), weight)
@@ -247,6 +266,21 @@ class LaneAttention:
         self._tokens = torch.from_numpy(tokens)
         spare = np.full(ROWS + AHEAD, before[0])  # which the last chunk reads, and masks
         self._paths = torch.from_numpy(np.concatenate([*(run.slots for _, run in ordered), spare], dtype=np.int64))
+
+    def only(self, rows: Tensor) -> "LaneAttention":
+        """The plan for the queries at some `rows`, which are distinct and in order."""
+        tokens, wanted, twin = self._tokens.numpy(), rows.numpy(), copy.copy(self)
+        kept = np.flatnonzero(np.isin(tokens[:, _ROW], wanted))
+        # A token shares with the last one kept what the runs between them all do, as far as that one sees.
+        starts_run = np.diff(tokens[:, _PATH], prepend=-1) != 0
+        shared = np.where(starts_run, tokens[:, _SHARED], 1 << 40)[: kept[-1] + 1]
+        shared = np.minimum.reduceat(shared, np.append(0, kept[:-1] + 1))
+        tokens = tokens[kept]
+        shared[1:] = np.minimum(shared[1:], tokens[:-1, _POSITION] + 1)
+        _, first, run = np.unique(tokens[:, _PATH], return_index=True, return_inverse=True)
+        tokens[:, _ROW], tokens[:, _SHARED] = np.searchsorted(wanted, tokens[:, _ROW]), shared[first][run]
+        twin._tokens = torch.from_numpy(tokens)
+        return twin
 
     def __call__(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None

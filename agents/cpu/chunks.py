@@ -66,7 +66,7 @@ def as_pairs(out: Any, source: Any, places: Any, used: int, size: int) -> None:
 
 @function
 def multiply_keys(scores: Any, columns: Any, pool: Any, chunk: Chunk, later: Any, fetch: bool) -> None:
-    """[length, LANES] = pool[slots] @ columns. With `fetch`, start reading the keys ahead, and these slots of `later`."""
+    """[length, LANES] = pool[slots] @ columns. With `fetch`, prefetch the keys ahead, and these slots of `later`."""
     slots, length, stride, size = chunk
     for key in range(0, length, ROWS):
         even, odd, offsets = zeros(), zeros(), listed(stride, slots + key)

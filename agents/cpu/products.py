@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .launching import Kernel, Operation
+from . import require_first_order
+from .launching import Kernel
 from .vectors import (
     FEATURES,
     LANES,
@@ -108,16 +109,18 @@ def pack_columns(parts: Sequence[Tensor]) -> Tensor:
 
 @Kernel
 def _multiply(
-    index: int, out: Any, left: Any, right: Any, rows: int, panels: int, steps: int, block: int, cuts: int, packed: int
-) -> None:
+    index: int, out: Any, left: Any, right: Any, bias: Any, onto: Any, biased: int, added: int, packed: int,
+    rows: int, panels: int, steps: int, block: int, cuts: int,
+) -> None:  # fmt: skip
     """One block of rows, times one of `cuts` ranges of panels. A `packed` left factor is the transpose of panels."""
     first, cut, size = index // cuts * block, index % cuts, steps * _STEP
     last = min(first + block, rows)
     tiles = (last - first + ROWS - 1) // ROWS
     stride, advance = (2, _STEP) if packed else (2 * steps, 2)
     pace = (PANEL + tiles - 1) // tiles  # at which the tiles, between them, prefetch the next panel
-    for panel in range(cut * panels // cuts, (cut + 1) * panels // cuts):
-        ahead = right + (panel + 1) * size
+    end = (cut + 1) * panels // cuts
+    for panel in range(cut * panels // cuts, end):
+        ahead = right + min(panel + 1, end - 1) * size
         for row in range(first, last, ROWS):
             a = left + (row // PANEL * size + row % PANEL * 2 if packed else row * 2 * steps)
             b, offsets = right + panel * size, spaced(stride, last - row)
@@ -129,9 +132,13 @@ def _multiply(
                 a, b, ahead = a + advance, b + _STEP, ahead + 2 * pace
             for i in range(ROWS):
                 if row + i < last:
-                    at = out + ((row + i) * panels + panel) * PANEL
-                    store(at, low[i])
-                    store(at + LANES, high[i])
+                    at, one, other = ((row + i) * panels + panel) * PANEL, low[i], high[i]
+                    if biased:
+                        one, other = one + load(bias + panel * PANEL), other + load(bias + (panel * PANEL + LANES))
+                    if added:
+                        one, other = one + load(onto + at), other + load(onto + (at + LANES))
+                    store(out + at, one)
+                    store(out + (at + LANES), other)
 
 
 @lru_cache(maxsize=4096)
@@ -145,41 +152,45 @@ def _cut_up(rows: int, panels: int, steps: int, threads: int) -> tuple[int, tupl
     return blocks * cuts, (rows, panels, steps, block, cuts)
 
 
-def multiply(right: Tensor, bias: Tensor | None, left: Tensor) -> Tensor:
-    """Panels of [K, N], [N], [..., K] -> [..., N]"""
+def multiply(right: Tensor, bias: Tensor | None, left: Tensor, onto: Tensor | None = None) -> Tensor:
+    """The product, plus `bias` and `onto`.  Panels of [K, N], [N], [..., K], [..., N] -> [..., N]"""
     (*leading, depth), (panels, steps, _, _) = left.shape, right.shape
     if depth != 2 * steps or left.dtype != torch.bfloat16:
         raise TypeError(f"a product takes bfloat16 rows of {2 * steps}, and not {left.dtype} rows of {depth}")
     out = left.new_empty(*leading, panels * PANEL)
     count, sizes = _cut_up(math.prod(leading), panels, steps, torch.get_num_threads())
-    _multiply(count, out, left.contiguous(), right, *sizes, 0)
-    return out if bias is None else out.add_(bias)
+    terms = out if bias is None else bias, out if onto is None else onto.contiguous()
+    _multiply(count, out, left.contiguous(), right, *terms, bias is not None, onto is not None, False, *sizes)
+    return out
 
 
 def _multiply_transposed(left: Tensor, right: Tensor) -> Tensor:
     """Panels of [K, M], panels of [K, N] -> [M, N] in float32"""
     out = left.new_empty(len(left) * PANEL, len(right) * PANEL, dtype=torch.float32)
     count, sizes = _cut_up(len(out), len(right), right.shape[1], torch.get_num_threads())
-    _multiply(count, out, left, right, *sizes, 1)
+    _multiply(count, out, left, right, out, out, False, False, True, *sizes)
     return out
 
 
-class _Linear(Operation):
+class _Linear(torch.autograd.Function):
     @staticmethod
-    def compute(x: Tensor, *weights: Tensor) -> Tensor:
-        return multiply(pack_rows(weights), None, x)
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, onto: Tensor | None, *weights: Tensor) -> Tensor:
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[3:]) else None, *weights)
+        return multiply(pack_rows(weights), bias, x, onto)
 
     @staticmethod
-    def gradients(to_out: Tensor, x: Tensor, *weights: Tensor) -> tuple[Tensor | None, ...]:
-        to_x = multiply(pack_columns(weights), None, to_out) if x.requires_grad else None
-        if not any(weight.requires_grad for weight in weights):
-            return to_x, *(None for _ in weights)
-        left, right = (pack_columns([each.reshape(-1, each.shape[-1]).contiguous()]) for each in (to_out, x))
-        parts = left.split_with_sizes([len(weight) // PANEL for weight in weights])
-        return to_x, *(_multiply_transposed(part, right) for part in parts)
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        require_first_order()
+        (x, *weights), wanted, to_out = ctx.saved_tensors, ctx.needs_input_grad, grads[0].contiguous()
+        rows, to_weights = to_out.view(-1, to_out.shape[-1]), [None] * len(weights)
+        to_x = multiply(pack_columns(weights), None, to_out) if wanted[0] else None
+        if x is not None:
+            left, right = pack_columns([rows]), pack_columns([x.reshape(-1, x.shape[-1]).contiguous()])
+            parts = left.split_with_sizes([len(weight) // PANEL for weight in weights])
+            to_weights = [_multiply_transposed(part, right) for part in parts]
+        return to_x, rows.sum(0) if wanted[1] else None, to_out if wanted[2] else None, *to_weights
 
 
-def linear(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None, onto: Tensor | None = None) -> Any:
     """Differentiable. The weights are cast as they are packed, and no copy of them is kept for the backward pass."""
-    out = _Linear.run(x, *weights)
-    return out if bias is None else out + bias
+    return _Linear.apply(x, bias, onto, *weights)

@@ -1,4 +1,4 @@
-"""What a layer does to each row between its products, each in one pass: RMS norm, rotary positions, the gate."""
+"""What a layer does to each row between its products, each in one pass: norm, rotation, storing keys, the gate."""
 
 import math
 from typing import Any
@@ -18,6 +18,11 @@ def _blocks(rows: int) -> int:
     return -(-rows // _BLOCK)
 
 
+def _dense_rows(x: Tensor) -> Tensor:
+    """[T, W] or [T, heads, W], with each of the T rows in one piece. They may lie apart."""
+    return x if x.stride()[1:] == (x.shape[-1], 1)[3 - x.dim() :] else x.contiguous()
+
+
 @function
 def _rows(index: int, rows: int) -> range:
     return range(index * _BLOCK, min(rows, (index + 1) * _BLOCK))
@@ -32,12 +37,15 @@ def _inverse_rms(x: Any, width: int, eps: float) -> Any:
 
 
 @Kernel
-def _norm(index: int, out: Any, x: Any, weight: Any, rows: int, width: int, eps: float) -> None:
+def _norm(
+    index: int, out: Any, x: Any, weight: Any, rows: int, stride: int, heads: int, width: int, eps: float
+) -> None:
     for row in _rows(index, rows):
-        start = row * width
-        inverse = _inverse_rms(x + start, width, eps)
-        for at in range(0, width, LANES):
-            store(out + (start + at), load(x + (start + at)) * inverse * load(weight + at))
+        for head in range(heads):
+            source, target = x + (row * stride + head * width), out + (row * heads + head) * width
+            inverse = _inverse_rms(source, width, eps)
+            for at in range(0, width, LANES):
+                store(target + at, load(source + at) * inverse * load(weight + at))
 
 
 @Kernel
@@ -60,13 +68,12 @@ def _norm_backward(
 
 
 class Norm(Operation):
-    """`x / rms(x) * weight`.  [..., W], [W] -> [..., W]"""
+    """`x / rms(x) * weight`.  [T, W] or [T, heads, W], and [W]"""
 
     @staticmethod
     def compute(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        x, width = x.contiguous(), weight.numel()
-        out, rows = torch.empty_like(x), x.numel() // width
-        _norm(_blocks(rows), out, x, weight, rows, width, eps)
+        x, out, (rows, *heads, width) = _dense_rows(x), x.new_empty(x.shape), x.shape
+        _norm(_blocks(rows), out, x, weight, rows, x.stride(0), math.prod(heads), width, eps)
         return out
 
     @staticmethod
@@ -115,6 +122,22 @@ class _Rotate(torch.autograd.Function):
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Any:
     """Rotary positions. The rows of `x` may lie apart.  [T, heads, D], [T, D], [T, D] -> [T, heads, D]"""
     return _Rotate.apply(x, cos, sin) if x.requires_grad else _rotated(x, cos, sin, 1)
+
+
+@Kernel
+def _put(
+    index: int, keys: Any, values: Any, slots: Any, k: Any, v: Any, rows: int, k_stride: int, v_stride: int, width: int
+) -> None:
+    for row in _rows(index, rows):
+        for at in range(0, width, LANES):
+            store(keys + (slots[row] * width + at), load(k + (row * k_stride + at)))
+            store(values + (slots[row] * width + at), load(v + (row * v_stride + at)))
+
+
+def put(keys: Tensor, values: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> None:
+    """`keys[slots], values[slots] = k, v`.  Pools [S, heads, D], [T], rows [T, heads, D]"""
+    k, v, (rows, heads, size) = _dense_rows(k), _dense_rows(v), k.shape
+    _put(_blocks(rows), keys, values, slots, k, v, rows, k.stride(0), v.stride(0), heads * size)
 
 
 @inlined

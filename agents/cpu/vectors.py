@@ -208,6 +208,12 @@ def _as_exponent(builder: Any, value: Any) -> Any:
 
 
 @inlined
+def nearest_octave(x: Any) -> Any:
+    """The nearest multiple of ln 2."""
+    return (x * (1 / math.log(2)) + _WHOLE - _WHOLE) * math.log(2)
+
+
+@inlined
 def exp(x: Any) -> Any:
     """For x up to 88, to float32's precision. It is 0 below -60: products of smaller numbers are denormal, and slow."""
     whole = x * (1 / math.log(2)) + _WHOLE
