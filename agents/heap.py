@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+import time
 from functools import cache
 
 import psutil
@@ -21,6 +22,7 @@ class Heap:
     def __init__(self) -> None:
         libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
         self._libc, self._limit = libc if hasattr(libc, "mallinfo2") else None, 0.0
+        self._due = 0.0
         if self._libc:
             self._libc.mallinfo2.restype = _Usage
             self._libc.mallopt(_MMAP_MAX, 0)
@@ -33,6 +35,9 @@ class Heap:
         An aligned block does not fit the hole that it left, so the heap would otherwise grow at every step. Call this
         after a forward pass, when the activations are alive.
         """
+        if not training and time.monotonic() < self._due:
+            return
+        self._due = time.monotonic() + 0.1
         if self._libc and (training or _resident() > self._limit):
             usage = self._libc.mallinfo2()
             outside = max(0, _resident() - usage.size)  # libraries, and weights mapped from their file

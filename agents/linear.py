@@ -49,7 +49,7 @@ def _joins(module: Any) -> bool:
         return type(module) is nn.Linear and min(masters(module)["weight"].shape) >= 128
     changed = module.disable_adapters or module.merged or module.lora_variant or any(module.lora_bias.values())
     one = len(module.lora_A) == 1 and list(module.lora_A) == module.active_adapters
-    return one and not changed and not is_hooked(module) and _joins(module.base_layer)
+    return one and not changed and not is_hooked(*list(module.modules())[1:]) and _joins(module.base_layer)
 
 
 class Family:

@@ -84,6 +84,6 @@ def masters(module: nn.Module) -> Mapping[str, Any]:
     return parameters.masters if isinstance(parameters, _Cast) else parameters
 
 
-def is_hooked(module: nn.Module) -> bool:
-    """Whether anything inside it has hooks, which would not run if its forward pass were replaced."""
-    return any(part._forward_hooks or part._forward_pre_hooks for part in module.modules() if part is not module)
+def is_hooked(*modules: nn.Module) -> bool:
+    """Whether any has hooks, which would not run if a kernel did its work."""
+    return any(module._forward_hooks or module._forward_pre_hooks for module in modules)

@@ -25,7 +25,7 @@ def fits(layer: Any) -> bool:
         and not (
             config.hidden_size % LANES or config.intermediate_size % LANES or layer.self_attn.head_dim % (2 * LANES)
         )
-        and not is_hooked(layer)
+        and not is_hooked(*parts.values())
         and all(
             type(part).__module__ == type(layer).__module__
             for name, part in parts.items()
@@ -46,7 +46,7 @@ def _side_by_side(members: tuple[nn.Module, ...], x: Tensor, onto: Tensor | None
     return out if onto is None else out + onto
 
 
-def _norm(module: Any, x: Tensor) -> Tensor:
+def norm(module: Any, x: Tensor) -> Tensor:
     return Norm.run(x, module.weight, module.variance_epsilon)
 
 
@@ -71,23 +71,24 @@ class Layer:
     ) -> Tensor:
         """[1, T, H] -> [1, T, H]. The last layer finishes only the `wanted` rows: the others just lend their keys."""
         x = hidden.squeeze(0)
-        q, k, v = self.qkv(_norm(self.norms[0], x)).view(len(x), -1, self.size).split_with_sizes(self.heads, 1)
+        q, k, v = self.qkv(norm(self.norms[0], x)).view(len(x), -1, self.size).split_with_sizes(self.heads, 1)
         if self.head_norms:
-            q, k = _norm(self.head_norms[0], q), _norm(self.head_norms[1], k)
-        if self.rotates:
-            cos, sin = (each.contiguous() for each in position_embeddings)
-            q, k = rotate(q, cos, sin), rotate(k, cos, sin)
+            q, k = norm(self.head_norms[0], q), norm(self.head_norms[1], k)
+        cos, sin = (each.contiguous() for each in position_embeddings)
+        if not self.rotates:  # a turn by no angle, which leaves the queries in one piece all the same
+            cos, sin = torch.ones_like(cos), torch.zeros_like(sin)
+        q, k = rotate(q, cos, sin), rotate(k, cos, sin)
         if self.last and wanted is not None:
             x, q, attend = x.index_select(0, wanted), q.index_select(0, wanted), attend.only(wanted)
         x = self.out(attend(self.index, q, k, v, self.scale, self.window, None).view(len(x), -1), x)
-        return self.down(Gate.run(self.up(_norm(self.norms[1], x))), x).unsqueeze(0)
+        return self.down(Gate.run(self.up(norm(self.norms[1], x))), x).unsqueeze(0)
 
     def operands(self) -> tuple[Any, list[Tensor]] | None:
         """Of a frozen layer that is nothing but kernels: all that sets its work apart but weights, and the weights."""
         norms, families = self.norms + self.head_norms, (self.qkv, self.out, self.up, self.down)
         weights = [getattr(family, "operands", lambda: None)() for family in families]
-        if None in weights or not (self.rotates or self.head_norms):  # as torch then copies the queries
+        if None in weights:
             return None
-        weights = [[norm.weight for norm in norms], *weights]
-        kind = self.scale, self.window, self.rotates, [norm.variance_epsilon for norm in norms]
+        weights = [[each.weight for each in norms], *weights]
+        kind = self.scale, self.window, self.rotates, [each.variance_epsilon for each in norms]
         return (kind, [[(each.shape, each.dtype) for each in some] for some in weights]), list(chain(*weights))

@@ -26,6 +26,7 @@ from .vectors import (
     load,
     outer,
     prefetch,
+    rolled,
     scratch,
     spaced,
     store,
@@ -126,6 +127,7 @@ def _multiply(
             b, offsets = right + panel * size, spaced(stride, last - row)
             low, high = zeros(), zeros()
             for _ in range(steps):
+                rolled()
                 prefetch(ahead)
                 prefetch(ahead + pace)
                 low, high = outer(low, a, offsets, b), outer(high, a, offsets, b + PANEL)
@@ -147,7 +149,7 @@ def _cut_up(rows: int, panels: int, steps: int, threads: int) -> tuple[int, tupl
     blocks = max(1, -(-rows * 2 * steps // _BLOCK))
     block = max(1, -(-rows // (blocks * PANEL))) * PANEL
     blocks = -(-rows // block)
-    wanted = threads * min(16, 1 + rows // 128)  # more would even out the threads, but each interrupts the prefetching
+    wanted = threads * min(32, 1 + rows // 96)  # more would even out the threads, but each interrupts the prefetching
     cuts = min(panels, -(-wanted // max(1, blocks)))
     return blocks * cuts, (rows, panels, steps, block, cuts)
 

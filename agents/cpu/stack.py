@@ -1,4 +1,4 @@
-"""A model's layers as kernels. In a sampler's pass, Python records one layer and the layers like it replay that.
+"""A model's layers as kernels. In a sampler's pass, Python records one layer, and the layers like it replay that.
 
 Python would otherwise take a third of a pass of a few tokens, while the other threads fell asleep.
 """
@@ -8,11 +8,12 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
 from ..view import is_hooked
 from .launching import Tape
-from .layer import Layer, fits
+from .layer import Layer, fits, norm
 
 
 def fuse(view: Any, frozen: bool) -> bool:
@@ -20,52 +21,58 @@ def fuse(view: Any, frozen: bool) -> bool:
     layers = {module: Layer(module) for module in view.modules() if fits(module)}
     for module, layer in layers.items():
         module.forward = layer.forward
-    decoder = getattr(view, "model", None)
+    decoder: Any = getattr(view, "model", None)
     if not layers or list(layers) != list(getattr(decoder, "layers", ())):
         return False
-    first = next(iter(layers))
-    family = type(first).__module__
-    if not type(view).__module__ == type(decoder).__module__ == family or _is_watched(view, decoder):
+    stock = len({type(each).__module__ for each in (view, decoder, decoder.norm, *layers)}) == 1
+    if not stock or is_hooked(view, decoder, decoder.norm, *layers):
         return False
-    if frozen:
-        vars(decoder)["layers"] = [_Stack(list(layers.values()))]
+    view.forward = _Stack(decoder, view.lm_head, list(layers.values()), frozen).forward
     return True
 
 
-def _is_watched(view: nn.Module, decoder: Any) -> bool:
-    """Whether a hook would miss a layer's call, or see only some of its rows."""
-    return is_hooked(decoder.layers) or any(
-        each._forward_hooks or each._forward_pre_hooks for each in (view, decoder, decoder.norm)
-    )
-
-
 class _Stack:
-    """Stands in for all the layers of a frozen view."""
+    def __init__(self, decoder: Any, head: Any, layers: list[Layer], frozen: bool) -> None:
+        self._decoder, self._head, self._layers, self._frozen = decoder, head, layers, frozen
 
-    def __init__(self, layers: list[Layer]) -> None:
-        self._layers = layers
+    def forward(
+        self,
+        *,
+        position_ids: Tensor,
+        attend: Any,
+        input_ids: Any = None,
+        inputs_embeds: Any = None,
+        wanted: Any = None,
+        **_: Any,
+    ) -> Tensor:
+        hidden = self._decoder.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        angles = [each.contiguous() for each in self._decoder.rotary_emb(hidden, position_ids)]
+        inputs, done = {"position_embeddings": angles, "attend": attend}, 0
+        if self._frozen and self._groups and (pool := attend.addresses):
+            hidden, done = hidden.clone(memory_format=torch.contiguous_format), len(self._layers) - (wanted is not None)
+            for layers, weights in self._groups:
+                addresses = [[*some, *pool[layer.index]] for layer, some in zip(layers, weights, strict=True)]
+                hidden = _replay(layers[0], addresses[: done - layers[0].index], hidden, inputs)
+        for module in list(self._decoder.layers)[done:]:
+            hidden = module(hidden, wanted=wanted, **inputs)
+        return self._head(norm(self._decoder.norm, hidden[0])[None])
 
     @cached_property
     def _groups(self) -> list[tuple[list[Layer], list[list[int]]]]:
-        """Neighbours that differ only in their weights, and the addresses of those; none if torch does some work."""
-        operands = {layer: layer.operands() or (None, []) for layer in self._layers}
-        groups = [list(alike) for _, alike in groupby(self._layers, lambda layer: operands[layer][0])]
-        return [(alike, [[each.data_ptr() for each in operands[layer][1]] for layer in alike]) for alike in groups]
+        """Neighbours that differ only in their weights, and the addresses of those. None if torch does some work."""
+        found: dict[Layer, Any] = {layer: layer.operands() for layer in self._layers}
+        if None in found.values():
+            return []
+        groups = [list(alike) for _, alike in groupby(self._layers, lambda layer: found[layer][0])]
+        return [(alike, [[each.data_ptr() for each in found[layer][1]] for layer in alike]) for alike in groups]
 
-    def __call__(
-        self, hidden: Tensor, *, position_embeddings: Any, attend: Any, wanted: Any = None, **_: Any
-    ) -> Tensor:
-        hidden, angles = hidden.contiguous(), [each.contiguous() for each in position_embeddings]
-        pool = attend.addresses
-        for layers, weights in self._groups:
-            count = len(layers) - (layers[-1].last and wanted is not None) if weights[0] and pool else 0
-            if count:
-                with Tape() as tape:
-                    out = layers[0].forward(hidden, position_embeddings=angles, attend=attend)
-                ends = [hidden.data_ptr(), out.data_ptr()]  # each layer writes where the one before it read
-                rows = [[*weights[at], *pool[layers[at].index], ends[at % 2], ends[~at % 2]] for at in range(count)]
-                tape.replay(np.array(rows))
-                hidden = out if count % 2 else hidden
-            for layer in layers[count:]:
-                hidden = layer.forward(hidden, position_embeddings=angles, attend=attend, wanted=wanted)
+
+def _replay(first: Layer, addresses: list[list[int]], hidden: Tensor, inputs: dict[str, Any]) -> Tensor:
+    """Run `first`, and the layers after it, given each one's tensors. Each writes where the one before it read."""
+    if not addresses:
         return hidden
+    with Tape() as tape:
+        out = first.forward(hidden, **inputs)
+    ends = hidden.data_ptr(), out.data_ptr()
+    tape.replay(np.array([[*row, ends[at % 2], ends[~at % 2]] for at, row in enumerate(addresses)]))
+    return out if len(addresses) % 2 else hidden

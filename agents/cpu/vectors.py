@@ -261,6 +261,12 @@ def store_rows(builder: Any, pointer: Any, offsets: Any, sums: Any) -> None:
         _write(builder, builder.gep(pointer, [offset]), _narrowed(builder, builder.extract_value(sums, i), pointer))
 
 
+@_operation(types.none)
+def rolled(builder: Any) -> None:
+    """Keep LLVM from unrolling the loop that calls this, which costs it more registers than there are."""
+    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], True).attributes.add("convergent")
+
+
 @_operation(_sums)
 def outer(builder: Any, sums: Any, left: Any, offsets: Any, *right: Any) -> Any:
     """Add to lane l of `sums[i]` the dot product of the pairs at `left + offsets[i]` and at `right + 2 * l`.
