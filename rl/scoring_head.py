@@ -52,11 +52,9 @@ def head_scores(
 
 def _head_kernel(network: Network) -> Any:
     """What gives log-probs and entropies from hidden states in one pass over the logits, if anything does."""
-    if network.traits.rule.offset is not None:
-        return None
     if network.cpu_kernels and network.cpu_kernels.head.serves(network):
         return network.cpu_kernels.head.scores
-    return network.kernels and network.kernels.scores
+    return network.kernels and network.traits.rule.offset is None and network.kernels.scores
 
 
 def _chunk_scores(

@@ -23,14 +23,16 @@ from .vectors import (
     FLOAT,
     INDEX,
     LANES,
+    LOG2_E,
     ROWS,
-    exp,
+    as_stored,
+    exp2,
     full,
     function,
     if_less,
     inlined,
     load,
-    nearest_octave,
+    nearest_integer,
     scratch,
     store,
     store_pairs,
@@ -89,10 +91,11 @@ def _seeing(tile: Tile, start: int) -> tuple[int, int]:
 
 @inlined
 def _mask(scores: Any, length: int, tile: Tile, lane: int, start: int, scale: float) -> Any:
-    """Scale a vector's scores, and make them -inf where a lane does not see the key. Gives each lane's largest."""
+    """Scale a vector's scores for base 2, with -inf where a lane does not see the key. Gives each lane's largest."""
     largest, position, starts, ends = full(-math.inf), full(start), load(tile[2] + lane), load(tile[3] + lane)
+    factor = full(scale * LOG2_E)
     for at in range(0, length * LANES, LANES):
-        score = if_less(position, starts, -math.inf, if_less(position, ends, load(scores + at) * scale, -math.inf))
+        score = if_less(position, starts, -math.inf, if_less(position, ends, load(scores + at) * factor, -math.inf))
         store(scores + at, score)
         position, largest = position + 1, if_less(largest, score, score, largest)
     return largest
@@ -103,7 +106,7 @@ def _forward(
     index: int, out: Any, logs: Any, q: Any, k: Any, v: Any,
     tokens: Any, paths: Any, queries: int, width: int, heads: int, group: int, size: int, window: int, scale: float,
 ) -> None:  # fmt: skip
-    """One tile, for one head of keys. `logs` gets the log of each softmax's denominator."""
+    """One tile, for one head of keys. `logs` gets the binary log of each softmax's denominator."""
     head, number = divmod(index, (queries + width - 1) // width)
     k, v, used = k + head * size, v + head * size, min(width, queries - number * width)
     tile = scratch(WIDEST, INDEX), scratch(WIDEST, INDEX), scratch(WIDEST, FLOAT), scratch(WIDEST, FLOAT), used
@@ -125,13 +128,13 @@ def _forward(
             for lane in range(first // LANES * LANES, last, LANES):
                 multiply_keys(scores, columns + lane * size, k, chunk, v, lane <= first)
                 # Against a power of two, a weight rounds the same in any batch, so sampler and scorer agree.
-                before, top = load(largest + lane), nearest_octave(_mask(scores, length, tile, lane, start, scale))
+                before, top = load(largest + lane), nearest_integer(_mask(scores, length, tile, lane, start, scale))
                 top, summed = if_less(before, top, top, before), full(0)
                 for at in range(0, length * LANES, 2 * LANES):
-                    one, other = exp(load(scores + at) - top), exp(load(scores + (at + LANES)) - top)
+                    one, other = exp2(load(scores + at), top), exp2(load(scores + (at + LANES)), top)
                     store_pairs(weights + at, one, other)
-                    summed += one + other
-                store(shrink, exp(before - top))
+                    summed += as_stored(weights, one) + as_stored(weights, other)
+                store(shrink, exp2(before - top, 0))
                 store(largest + lane, top)
                 store(mass + lane, load(mass + lane) * load(shrink) + summed)
                 for row in range(max(lane, first), min(lane + LANES, last)):
@@ -139,7 +142,7 @@ def _forward(
                 mix(sums + lane * size, weights, v, chunk, first - lane, last - lane)
     for lane in range(used):
         _scale(out + tile[1][lane], sums + lane * size, size, 1 / mass[lane])
-        logs[tile[1][lane] // size] = largest[lane] + math.log(mass[lane])
+        logs[tile[1][lane] // size] = largest[lane] + math.log2(mass[lane])
 
 
 @inlined
@@ -189,7 +192,7 @@ def _backward(
                     multiply_keys(to_weights, to_columns + lane * size, v, chunk, v, lane < 0)
                     _mask(scores, length, tile, lane, start, scale)
                     for key in range(length):
-                        weight = exp(load(scores + key * LANES) - load(log + lane))
+                        weight = exp2(load(scores + key * LANES) - load(log + lane), 0)
                         store(weights + (key * WIDEST + lane), weight)
                         to_score = weight * (load(to_weights + key * LANES) - load(mean + lane)) * scale
                         store(to_scores + (key * WIDEST + lane), to_score)

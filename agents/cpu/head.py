@@ -1,4 +1,4 @@
-"""Samples, log-probs, entropies and their gradient, straight from the output layer's logits, with no copy in float32."""
+"""Samples, log-probs, entropies and their gradient, straight from the logits, with no copy of them in float32."""
 
 import math
 from typing import Any
@@ -10,16 +10,14 @@ from torch import Tensor
 from .launching import Kernel, Operation
 from .vectors import FLOAT, LANES, exp, full, function, if_less, inlined, load, scratch, store, total
 
-
 _SPAN = 256
 
 
 @function
-def _largest(logits: Any, width: int, scale: float) -> Any:
+def _largest(logits: Any, width: int) -> Any:
     lanes, tops = scratch(LANES, FLOAT), full(-math.inf)
     for at in range(0, width, LANES):
-        logit = load(logits + at) * scale
-        tops = if_less(tops, logit, logit, tops)
+        tops = if_less(tops, load(logits + at), load(logits + at), tops)
     store(lanes, tops)
     top = lanes[0]
     for lane in range(LANES):
@@ -28,34 +26,31 @@ def _largest(logits: Any, width: int, scale: float) -> Any:
 
 
 @function
-def _distribution(logits: Any, width: int, scale: float) -> tuple[Any, Any]:
-    """The log of the softmax's denominator, and the entropy."""
-    top, mass, moment = _largest(logits, width, scale), full(0), full(0)
+def _distribution(logits: Any, width: int, scale: float) -> tuple[Any, Any, Any]:
+    """The largest logit; the log of the softmax's denominator, once that is subtracted; and the entropy."""
+    top, mass, moment = _largest(logits, width), full(0), full(0)
     for at in range(0, width, LANES):
-        below = load(logits + at) * scale - top
+        below = (load(logits + at) - top) * scale
         weight = exp(below)
         mass, moment = mass + weight, moment + weight * below
-    return top + math.log(total(mass)), math.log(total(mass)) - total(moment) / total(mass)
+    return top, math.log(total(mass)), math.log(total(mass)) - total(moment) / total(mass)
 
 
 @Kernel
-def _forward(row: int, out: Any, logits: Any, width: int, scale: float) -> None:
-    out[2 * row], out[2 * row + 1] = _distribution(logits + row * width, width, scale)
+def _forward(row: int, out: Any, logits: Any, picked: Any, width: int, scale: float) -> None:
+    top, log_mass, entropy = _distribution(logits + row * width, width, scale)
+    out[2 * row], out[2 * row + 1] = (picked[row] - top) * scale - log_mass, entropy
 
 
 @Kernel
 def _backward(row: int, to_logits: Any, to_out: Any, logits: Any, targets: Any, width: int, scale: float) -> None:
     logits, to_logits, target = logits + row * width, to_logits + row * width, targets[row]
-    (log_mass, entropy), to_logprob, to_entropy = (
-        _distribution(logits, width, scale),
-        to_out[2 * row],
-        to_out[2 * row + 1],
-    )
-    picked = scratch(LANES, FLOAT)
+    top, log_mass, entropy = _distribution(logits, width, scale)
+    to_logprob, to_entropy, picked = to_out[2 * row], to_out[2 * row + 1], scratch(LANES, FLOAT)
     store(picked, full(0))
     picked[target % LANES] = to_logprob
     for at in range(0, width, LANES):
-        logprob = load(logits + at) * scale - log_mass
+        logprob = (load(logits + at) - top) * scale - log_mass
         grad = exp(logprob) * (0 - to_logprob - (logprob + entropy) * to_entropy)
         store(to_logits + at, (grad + load(picked) if at <= target < at + LANES else grad) * scale)
 
@@ -64,7 +59,7 @@ def _backward(row: int, to_logits: Any, to_out: Any, logits: Any, targets: Any, 
 def _sample(row: int, picks: Any, logprobs: Any, logits: Any, uniform: Any, width: int, scale: float) -> None:
     """Invert the distribution function: first among spans of logits, then within one."""
     logits, spans = logits + row * width, (width + _SPAN - 1) // _SPAN
-    top, masses, weights = _largest(logits, width, scale), scratch(spans, np.float64), scratch(_SPAN, FLOAT)
+    top, masses, weights = _largest(logits, width), scratch(spans, np.float64), scratch(_SPAN, FLOAT)
     whole = 0.0
     for span in range(spans):
         masses[span] = _weigh(weights, logits, span, width, scale, top)
@@ -79,7 +74,7 @@ def _sample(row: int, picks: Any, logprobs: Any, logits: Any, uniform: Any, widt
 def _weigh(weights: Any, logits: Any, span: int, width: int, scale: float, top: float) -> Any:
     mass = full(0)
     for at in range(min(_SPAN, width - span * _SPAN) // LANES):
-        weight = exp(load(logits + (span * _SPAN + at * LANES)) * scale - top)
+        weight = exp((load(logits + (span * _SPAN + at * LANES)) - top) * scale)
         store(weights + at * LANES, weight)
         mass += weight
     return total(mass)
@@ -100,8 +95,7 @@ class _Scores(Operation):
     @staticmethod
     def compute(logits: Tensor, targets: Tensor, scale: float) -> Tensor:
         out = logits.new_empty(len(logits), 2, dtype=torch.float32)
-        _forward(len(logits), out, logits, logits.shape[1], scale)
-        out[:, 0] = logits.gather(1, targets[:, None])[:, 0].float() * scale - out[:, 0]
+        _forward(len(logits), out, logits, logits.gather(1, targets[:, None]).float(), logits.shape[1], scale)
         return out
 
     @staticmethod

@@ -161,6 +161,11 @@ def store(builder: Any, pointer: Any, value: Any) -> None:
     _write(builder, pointer, _narrowed(builder, value, pointer))
 
 
+@_operation(_vector)
+def as_stored(builder: Any, pointer: Any, value: Any) -> Any:
+    return _widened(builder, _narrowed(builder, value, pointer))
+
+
 @_operation(types.none)
 def store_pairs(builder: Any, pointer: Any, *sources: Any) -> None:
     """Interleave two vectors. Each may instead be a pointer of the target's dtype, which saves converting."""
@@ -200,6 +205,10 @@ def total(builder: Any, value: Any) -> Any:
 
 _WHOLE = 1.5 * 2**23 + 127
 """Added to a float, it leaves in the lowest bits the nearest integer, with the bias of an exponent."""
+_POINTS = np.cos(np.linspace(0, math.pi, 64)) / 2
+_SERIES = tuple(np.polynomial.polynomial.polyfit(_POINTS, 2**_POINTS - 1, range(1, 6), w=2**-_POINTS)[1:].tolist())
+"""Of 2 ** r - 1, for r within a half of 0."""
+LOG2_E = 1 / math.log(2)
 
 
 @_operation(_vector)
@@ -208,18 +217,25 @@ def _as_exponent(builder: Any, value: Any) -> Any:
 
 
 @inlined
-def nearest_octave(x: Any) -> Any:
-    """The nearest multiple of ln 2."""
-    return (x * (1 / math.log(2)) + _WHOLE - _WHOLE) * math.log(2)
+def nearest_integer(x: Any) -> Any:
+    return x + _WHOLE - _WHOLE
+
+
+@inlined
+def exp2(x: Any, less: Any) -> Any:
+    """2 ** (x - less), up to 2 ** 127, to float32's precision. `less` is an integer, and changes only the exponent.
+
+    It is 0 below 2 ** -87, since products of smaller numbers are denormal, and slow.
+    """
+    whole = x + (_WHOLE - less)
+    r, (a, b, c, d, e) = x - (whole - (_WHOLE - less)), _SERIES
+    series = 1 + r * (a + r * (b + r * (c + r * (d + r * e))))
+    return if_less(x, less - 87, 0, series * _as_exponent(whole))
 
 
 @inlined
 def exp(x: Any) -> Any:
-    """For x up to 88, to float32's precision. It is 0 below -60: products of smaller numbers are denormal, and slow."""
-    whole = x * (1 / math.log(2)) + _WHOLE
-    r = x - (whole - _WHOLE) * math.log(2)
-    series = 1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720))))))
-    return if_less(x, -60, 0, series * _as_exponent(whole))
+    return exp2(x * LOG2_E, 0)
 
 
 _sums, _offsets = types.UniTuple(_vector, ROWS), types.UniTuple(types.int64, ROWS)

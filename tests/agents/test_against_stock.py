@@ -74,7 +74,7 @@ def test_logprobs_and_gradients_match_with_a_pool_that_must_evict(family):
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mistral", "smollm3"])
 def test_they_match_where_whole_layers_are_cpu_kernels(family):
     agent = tiny.agent(family, config=SHARP | WIDE, device="cpu", pool_tokens=200)
-    assert "Numba" in agent.path and "_Layer" in repr(agent.network().model.model.layers[0].forward)
+    assert "Numba" in agent.path and agent.network().narrows
     for name, weight in agent.model.named_parameters():
         if "norm" in name or "bias" in name:
             weight.data += torch.randn(weight.shape, generator=torch.Generator().manual_seed(0)) / 4

@@ -1,5 +1,6 @@
 """Each CPU kernel against the formula that it stands for, on seeded shapes, forward and backward."""
 
+import math
 import os
 import platform
 import random
@@ -10,9 +11,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from turngym.agents import Sampling
 from turngym.agents.attention import Run
 from turngym.agents.cpu import head, products, rows
 from turngym.agents.cpu.attention import LaneAttention
+from turngym.agents.drawing import sample
 from turngym.agents.network import LogitRule, Traits
 from turngym.agents.tree import Tree
 
@@ -41,11 +44,12 @@ def assert_same(ours, formula, *inputs):
     grad = torch.randn(got.shape).to(got.dtype)
     got, expected = ((out, *torch.autograd.grad(out, inputs, grad.to(out.dtype))) for out in (got, expected))
     for one, other in zip(got, expected, strict=True):
-        assert (one.double() - other.double()).norm() <= tolerance * other.double().norm() + tolerance * other.numel() ** 0.5 / 10
+        assert (one.double() - other.double()).norm() <= tolerance * other.double().norm() + 1e-6 * other.numel() ** 0.5
 
 
+@pytest.mark.parametrize("share", [1, 0.5, 0.05])
 @pytest.mark.parametrize("seed", range(12))
-def test_attention_reads_exactly_each_tokens_ancestors(dtype, seed):
+def test_attention_reads_exactly_each_tokens_ancestors(dtype, seed, share):
     draw = random.Random(seed)
     sequences = [[]]
     for _ in range(draw.randint(1, 20)):
@@ -58,6 +62,10 @@ def test_attention_reads_exactly_each_tokens_ancestors(dtype, seed):
     kv_heads, group, size = draw.randint(1, 3), draw.choice([1, 3, 7, 20]), draw.choice([16, 64, 80])
     window = draw.choice([None, None, 1, 5, 40])
     paths = [run.slots[: at + 1] for run in runs for at in range(len(run.slots) - run.new, len(run.slots))]
+    attention = LaneAttention(runs)
+    if share < 1:
+        wanted = sorted(draw.sample(range(len(paths)), 1 + int(share * len(paths))))
+        attention, paths = attention.only(torch.tensor(wanted)), [paths[row] for row in wanted]
     seen = torch.zeros(len(paths), len(tree.tokens), dtype=torch.bool)
     for row, path in enumerate(paths):
         seen[row, path[-(window or len(path)) :]] = True
@@ -69,19 +77,20 @@ def test_attention_reads_exactly_each_tokens_ancestors(dtype, seed):
         )
 
     q, (k, v) = torch.randn(len(paths), kv_heads * group, size), torch.randn(2, len(tree.tokens), kv_heads, size)
-    assert_same(
-        lambda *qkv: LaneAttention(runs)(0, *qkv, 0.2, window, None), formula, *(x.to(dtype) for x in (q, k, v))
-    )
+    assert_same(lambda *qkv: attention(0, *qkv, 0.2, window, None), formula, *(x.to(dtype) for x in (q, k, v)))
 
 
 @pytest.mark.parametrize("count", [1, 7, 8, 33, 1001])
 def test_joined_products_match_a_linear_layer(count, dtype):
-    def formula(x, first, second, bias):
-        return x @ torch.cat([first, second]).T + bias
+    def formula(x, first, second, bias, onto):
+        return x @ torch.cat([first, second]).T + bias + onto
+
+    def ours(x, first, second, bias, onto):
+        return products.linear(x, [first, second], bias, onto)
 
     weights = torch.randn(96, 416).to(dtype), torch.randn(32, 416).to(dtype)
-    x, bias = torch.randn(1, count, 416).bfloat16(), torch.randn(128).bfloat16()
-    assert_same(lambda x, first, second, bias: products.linear(x, [first, second], bias), formula, x, *weights, bias)
+    x, bias, onto = ((torch.randn(shape) * 9).bfloat16() for shape in [(1, count, 416), (128,), (1, count, 128)])
+    assert_same(ours, formula, x, *weights, bias, onto)
 
 
 def test_a_product_rounds_as_torch_does_and_keeps_what_is_not_finite():
@@ -102,6 +111,11 @@ def test_a_product_refuses_rows_that_it_would_read_past():
 def test_norm_gate_and_rotation_match_their_formulas(dtype, count):
     x, weight = (torch.randn(count, 3, 96) * 30).to(dtype), torch.randn(96).to(dtype)
     assert_same(lambda x, w: rows.Norm.run(x, w, 0.5), lambda x, w: torch.rms_norm(x, [96], w, 0.5), x, weight)
+    assert_same(
+        lambda x: rows.Norm.run(x[:, 1:], weight, 0.5),
+        lambda x: torch.rms_norm(x[:, 1:], [96], weight.double(), 0.5),
+        x,
+    )
     assert_same(rows.Gate.run, lambda x: torch.nn.functional.silu(x[:, :144]) * x[:, 144:], x.detach().flatten(1))
     angles = torch.randn(count, 48).repeat(1, 2)
     cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
@@ -123,6 +137,20 @@ def test_the_head_gives_logprobs_and_entropies(dtype, spread):
 
     logits = (torch.randn(5, 1600) * spread).to(dtype)
     assert_same(lambda logits: head.scores(network, logits, targets, 0.7), formula, logits)
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.3, 1e-9])
+def test_the_head_samples_as_the_portable_code_does(dtype, temperature):
+    network = SimpleNamespace(project=lambda logits: logits, traits=Traits(LogitRule()))
+    logits, uniform = (torch.randn(200, 1600) * 3).to(dtype), torch.rand(200, dtype=torch.float64)
+    logits[:, :300], logits[:, -300:], uniform[:2] = -math.inf, -1e4, torch.tensor([0, 1 - 2**-53], dtype=torch.float64)
+    picks, logprobs = head.sample(network, logits, uniform, temperature)
+    expected = (logits.double() / temperature).log_softmax(1).gather(1, picks[:, None])[:, 0]
+    torch.testing.assert_close(logprobs.double(), expected, atol=1e-5, rtol=0)
+    assert torch.equal(picks[2:], sample(logits.float(), uniform, Sampling(temperature))[0][2:])
+    for broken in math.nan, math.inf:
+        logits[:, 700] = broken
+        assert not head.sample(network, logits, uniform, temperature)[1].isfinite().any()
 
 
 @pytest.mark.slow
