@@ -2,7 +2,9 @@ PYTHON ?= python3
 # The torch that development and CI run on. Users get whichever the package's own requirement picks.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
-INSTALL := UV_COMPILE_BYTECODE_TIMEOUT=0 $(BIN)/uv pip install --quiet --compile-bytecode --python .venv $(addprefix --find-links ,$(PIP_FIND_LINKS)) $(TORCH) -e .
+# Local wheels may hold a build of torch for CPUs only, which a machine with a GPU must not get.
+LINKS := $(if $(shell command -v nvidia-smi),,$(addprefix --find-links ,$(PIP_FIND_LINKS)))
+INSTALL := UV_COMPILE_BYTECODE_TIMEOUT=0 $(BIN)/uv pip install --quiet --compile-bytecode --python .venv $(LINKS) $(TORCH) -e .
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 APT = { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq $(1); }
 

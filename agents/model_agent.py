@@ -55,6 +55,7 @@ class ModelAgent(TokenAgent):
         """A line that says how the model is run."""
         how = "fast path" if self.fast else f"plain path, because {self.traits.why_plain}"
         how += " with Triton kernels" if self.kernels else " with Numba kernels" if self.traits.cpu_kernels else ""
+        how += " and CUDA graphs" if self.kernels and self.kernels.recorder else ""
         return f"{str(self.dtype).removeprefix('torch.')} on {self.device}, {how}"
 
     def network(self, model: Any = None, frozen: bool = False) -> Network:

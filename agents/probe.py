@@ -2,6 +2,8 @@
 
 import math
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +22,22 @@ _SHARP = 64
 """Attention scores past this size differ by a quarter or more once they are rounded to bfloat16."""
 
 
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """A program may have let float32 products round to TF32 or bfloat16, which is more than a probe allows."""
+    settings: Any = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+    lowered = {each: each.fp32_precision for each in settings if each.fp32_precision in ("tf32", "bf16")}
+    for each in lowered:
+        each.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for each, precision in lowered.items():
+            each.fp32_precision = precision
+
+
 @torch.no_grad()
+@full_precision()
 def probe(model: Any, plain: bool = False) -> Traits:
     model = unwrap(model)
     if packed := {type(weight).__name__ for weight in model.parameters()} - {"Parameter", "Tensor"}:

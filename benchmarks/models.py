@@ -50,6 +50,11 @@ def folder(name: str, chat: bool = False) -> str:
     return str(path)
 
 
+def tokenizer_in(path: str) -> PreTrainedTokenizerFast:
+    """The one that was saved. For a Qwen's config, `AutoTokenizer` would build Qwen's own around its vocabulary."""
+    return PreTrainedTokenizerFast.from_pretrained(path)
+
+
 if __name__ == "__main__":  # ahead of the measurements, whose memory and start-up this is no part of
     folders = [folder(WORKLOADS[name].model, chat=name in OFFLINE.values()) for name in sys.argv[1:]]
     print("\n" + json.dumps({"folders": folders}))

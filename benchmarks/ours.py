@@ -3,6 +3,7 @@
 import json
 import tempfile
 import threading
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from turngym.rl import TrainConfig, Trainer
 
 from .clock import Seconds, Steps
 from .dialogues import conversations, preferences
-from .models import folder, spell
+from .models import DEVICE, folder, spell, tokenizer_in
 from .workloads import Script, Workload, count
 
 
@@ -48,7 +49,12 @@ class _Replay(gymnasium.Env):
 
 
 def _train(output: str, halves: list[str], **settings: Any) -> Seconds:
-    Trainer(TrainConfig(output_dir=output, eval_interval=0, save_interval=0, **settings)).learn()
+    warnings.filterwarnings("error", "the model runs uncompiled")
+    settings |= {"tokenizer": tokenizer_in(settings["model"]), "eval_interval": 0, "save_interval": 0}
+    trainer = Trainer(TrainConfig(output_dir=output, **settings))
+    if DEVICE == "cuda" and "CUDA graphs" not in trainer.agent.path:
+        raise RuntimeError(f"this would time the fallback: {trainer.agent.path}")
+    trainer.learn()
     metrics = [json.loads(line) for line in Path(output, "metrics.jsonl").read_text().splitlines()]
     if not all(step["grad_norm"] > 0 for step in metrics):
         raise RuntimeError("a step had nothing to learn, so its time would mean nothing")

@@ -6,12 +6,12 @@ import tempfile
 from typing import Any
 
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from transformers import AutoModelForCausalLM, TrainerCallback
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from .clock import Seconds, Steps, now
 from .dialogues import conversations, preferences
-from .models import DEVICE, folder
+from .models import DEVICE, folder, tokenizer_in
 from .workloads import Workload, brief
 
 
@@ -29,7 +29,7 @@ class _Clock(TrainerCallback):
 def _train(
     trainer: Any, config: Any, path: str, steps: Steps, dtype: str, micro_batch: int, options: dict, **parts: Any
 ) -> Seconds:
-    clock, tokenizer = _Clock(), AutoTokenizer.from_pretrained(path)
+    clock, tokenizer = _Clock(), tokenizer_in(path)
     if tokenizer.pad_token is None:
         tokenizer.pad_token_id, tokenizer.eos_token_id = 0, 1
     micro_batch = min(micro_batch, len(steps[0]))

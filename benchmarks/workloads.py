@@ -22,7 +22,7 @@ MODELS = {
     "smollm2-4-layers": _shape(LLAMA, 4, 576, 1536, 9),
     "qwen2.5-0.5b": _shape(QWEN, 24, 896, 4864, 14),
     "qwen2.5-1.5b": _shape(QWEN, 28, 1536, 8960, 12),
-    "tiny": _shape(LLAMA, 2, 96, 128, 3),
+    "tiny-qwen": _shape(QWEN, 2, 64, 128, 2),
 }
 
 
@@ -58,7 +58,7 @@ WORKLOADS = {
     "episodes-x10": replace(BASE, groups=20),
     "turns-x10": replace(BASE, turns=(30, 30)),
     "context-x10": replace(BASE, system=1280, task=320, observation=240),
-    "smoke": Workload("tiny", 2, 2, 8, 4, (1, 3), 3, 6, 4),
+    "smoke": Workload("tiny-qwen", 2, 2, 8, 4, (1, 3), 3, 6, 4),
 }
 GROWTH = ["base", "episodes-x10", "turns-x10", "context-x10"]
 OFFLINE = {"sft": "chat", "dpo": "pairs"}

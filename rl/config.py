@@ -127,7 +127,7 @@ class RolloutConfig(Settings):
     device: str = "auto"
     """cpu, cuda or cuda:N."""
     memory_fraction: float = Field(default=0.8, gt=0, le=1)
-    """Most of the free memory that the sampler's cache may take."""
+    """Most of the free memory that the sampler's cache or the update may take. If they overlap, each gets half."""
     chat_template: str | None = None
     """A Jinja template in place of the model's."""
     chat_template_kwargs: dict[str, Any] = Field(default={})

@@ -126,6 +126,7 @@ def agent_for(config: RolloutConfig, trainable: bool = False, local: bool = Fals
         return config.model
     from ..agents import load_agent
 
+    shared = config.backend == "builtin" and getattr(config, "most_stale", 0)  # a copy plays while this one learns
     return load_agent(
         config.model,
         config.tokenizer,
@@ -134,7 +135,7 @@ def agent_for(config: RolloutConfig, trainable: bool = False, local: bool = Fals
         trainable=trainable,
         chat_template=config.chat_template,
         chat_template_kwargs=config.chat_template_kwargs,
-        memory_fraction=config.memory_fraction,
+        memory_fraction=config.memory_fraction / (2 if shared else 1),
         memory=config.memory,
         seed=config.seed,
     )

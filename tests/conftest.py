@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from importlib.metadata import version
 
-if not shutil.which("nvidia-smi") or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+if not shutil.which("nvidia-smi") or version("torch").endswith("+cpu") or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
     os.environ["TRITON_INTERPRET"] = "1"

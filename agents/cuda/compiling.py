@@ -13,6 +13,14 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .attention import Pool
 
+_OPTIONS: Any = {
+    # It would compile a layer again whenever the number of tokens crossed one of its thresholds.
+    "triton.mix_order_reduction": False,
+    # No trials on the device: they wait for all of it, which is an error while another thread captures a graph.
+    "triton.autotune_pointwise": False,
+    "deterministic": True,
+}
+
 
 def _forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return layer.forward(*args, **kwargs)
@@ -20,7 +28,8 @@ def _forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 class LayerCompiler:
     def __init__(self, backend: str | Callable = "inductor") -> None:
-        self._forward = torch.compile(_forward, dynamic=True, backend=backend)
+        options = _OPTIONS if backend == "inductor" else None
+        self._forward = torch.compile(_forward, dynamic=True, backend=backend, options=options)
 
     def __call__(self, view: nn.Module) -> None:
         """Have each layer of a view, never of a user's model, run compiled."""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..attention import Run, UnsupportedError
 from ..network import Network
+from ..probe import full_precision
 from ..tiled_attention import TiledAttention
 from ..tree import Tree
 from . import head
@@ -33,7 +34,7 @@ class Kernels:
         self.recorder: Any = GraphRecorder if self.device.type == "cuda" and not waits else None
         large = network.model.num_parameters() >= _WORTH_COMPILING
         self.compiler = LayerCompiler() if self.recorder and large else None
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad(), full_precision():
             for heads in set(self.layers.values()):
                 self._prove_attention(network, heads)
             self._prove_head(network)

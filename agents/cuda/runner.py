@@ -4,10 +4,12 @@ A pass is padded to a bucket's size, and all that varies within a bucket is read
 hold the addresses of a rollout's weights and pool, so they are freed with them and can never replay an old policy.
 """
 
+import gc
 import threading
 from bisect import bisect_left
-from collections.abc import Callable, Mapping
-from functools import cache, partial
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +27,6 @@ Recorder = Callable[[Pass], Pass]
 """Records the device's work in a pass without doing it, and gives a function that does it."""
 
 _capturing = threading.Lock()
-_capture_stream = cache(torch.cuda.Stream)
 
 
 class Heads(NamedTuple):
@@ -39,17 +40,32 @@ class Heads(NamedTuple):
     softcap: float | None
 
 
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """A dead graph that the collector found during a capture would break that capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 class GraphRecorder:
     """Records CUDA graphs that share their scratch memory: a result holds only until the next of them runs."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.memory = device, torch.cuda.graph_pool_handle()
-        with _capturing:  # a capture cannot take memory back from the allocator's cache, nor from dead graphs
-            torch.cuda.empty_cache()
+        self._stream = torch.cuda.Stream(device)  # its own, since a graph that dies frees its stream's cuBLAS workspace
+        free, total = torch.cuda.mem_get_info(device)
+        if free < total / 8:  # a capture cannot take memory back from the allocator's cache, nor from dead graphs
+            with _capturing:
+                torch.cuda.empty_cache()
 
     def __call__(self, compute: Pass) -> Pass:
         # `torch.cuda.graph` would also wait for the device and empty the cache, at every capture.
-        with _capturing, torch.cuda.device(self.device), torch.cuda.stream(_capture_stream(self.device)):
+        with _capturing, torch.cuda.device(self.device), torch.cuda.stream(self._stream), _uncollected():
             graph = torch.cuda.CUDAGraph()
             graph.capture_begin(self.memory, capture_error_mode="thread_local")  # environments may use the GPU too
             try:

@@ -9,6 +9,7 @@ import torch
 from games import Chatter
 
 from turngym.agents import TokenSequence, load_agent
+from turngym.agents.probe import probe
 from turngym.envs import UsageError
 from turngym.interactions import InteractionConfig, InteractionManager
 from turngym.rl.scoring import Scorer, score
@@ -259,3 +260,14 @@ def test_attention_scores_too_large_for_bfloat16_are_kept_in_float32():
     expected = torch.cat([stock_logprobs(stock_copy(agent), sequence) for sequence in sequences])
     assert (sampled(sequences) - expected).abs().mean() < 0.03
     assert (Scorer(agent)(sequences).logprobs - expected).abs().mean() < 0.03
+
+
+def test_the_probe_runs_in_full_precision_and_leaves_a_programs_setting_as_it_was():
+    model, seen, products = tiny.model(), set(), torch.backends.cuda.matmul
+    model.model.norm.register_forward_hook(lambda *_: seen.add(products.fp32_precision))
+    before, products.fp32_precision = products.fp32_precision, "tf32"
+    try:
+        assert probe(model).why_plain is None
+        assert (seen, products.fp32_precision) == ({"ieee"}, "tf32")
+    finally:
+        products.fp32_precision = before

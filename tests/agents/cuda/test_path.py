@@ -101,7 +101,7 @@ def test_a_replayed_pass_follows_its_inputs_even_after_the_buffer_and_the_pool_h
 
     def recorder(device):
         record = GraphRecorder(device) if device.type == "cuda" else tracer(device)
-        return lambda compute: recorded.append(compute) or record(compute)
+        return lambda compute: recorded.append(None) or record(compute)
 
     with torch.inference_mode():
         network, slots = agent.network(frozen=True), torch.arange(100).numpy()
@@ -160,6 +160,16 @@ def test_compiled_layers_match_and_share_their_graphs(backend, lora, device):
     # Sampling, learning, a first layer whose input needs no gradient, and sizes that were equal by chance.
     assert 2 <= len(_debug_get_cache_entry_list(compiling._forward)) <= 4
     assert not counters["graph_break"]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:.*uncompiled")
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), pytest.param("bfloat16", 0.05, marks=needs_gpu)])
+def test_layers_compile_with_the_settings_of_a_real_run(dtype, tolerance, device):
+    torch.compiler.reset()
+    agent = agent_with_kernels("qwen2", device, {"num_hidden_layers": 1}, dtype=dtype)
+    agent.kernels.compiler, agent.version = LayerCompiler(), 1
+    assert_matches_portable(agent, tolerance)
 
 
 @pytest.mark.slow
