@@ -8,7 +8,7 @@ from weakref import WeakSet
 
 import numpy as np
 
-_ROOT = -1
+_ROOT, _SLOTS = -1, 1 << 32
 _FIRST_SIZE = 1 << 15
 
 
@@ -39,8 +39,8 @@ class Path:
 class PrefixCache:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self._children: dict[tuple[int, int], int] = {}
-        """(slot, next token) -> slot"""
+        self._children: dict[int, int] = {}
+        """`slot + next token * _SLOTS` -> slot. Tuples as keys would keep the garbage collector busy."""
         self._free: list[int] = []
         self._size = 0
         """Slots handed out so far. It grows only when sweeping frees too few, so memory follows the work."""
@@ -51,28 +51,31 @@ class PrefixCache:
         self._paths.add(path := Path())
         return path
 
-    def match(self, path: Path, tokens: list[int]) -> None:
-        """Extend `path` over as many more of `tokens` as are cached."""
+    def match(self, path: Path, tokens: list[int]) -> list[int]:
+        """Extend `path` over as many as are cached of `tokens`, which follow it. Gives the rest."""
         slot, found = path.last, []
-        for token in tokens[path.length :]:
-            if (slot := self._children.get((slot, token))) is None:
+        for token in tokens:
+            if (slot := self._children.get(slot + token * _SLOTS)) is None:
                 break
             found.append(slot)
         if found:
             path.add(found)
+        return tokens[len(found) :]
 
     def extend(self, path: Path, tokens: list[int]) -> None:
         """Give slots to `tokens`, which follow `path` and are not cached. Call `reserve` first."""
         slots = self._free[: -len(tokens) - 1 : -1]
         del self._free[-len(tokens) :]
-        self._children.update(zip(zip([path.last, *slots], tokens, strict=False), slots, strict=True))
+        parent, children = path.last, self._children
+        for token, slot in zip(tokens, slots, strict=True):
+            children[parent + token * _SLOTS], parent = slot, slot
         path.add(slots)
         path.used = self._clock = self._clock + 1
 
     def name_last(self, path: Path, stand_in: int, token: int) -> None:
         """Say which token the last slot of `path` holds. If that one was cached already, this slot is not shared."""
         parent = path.slots.item(-2)
-        self._children.setdefault((parent, token), self._children.pop((parent, stand_in)))
+        self._children.setdefault(parent + token * _SLOTS, self._children.pop(parent + stand_in * _SLOTS))
 
     def has(self, count: int) -> bool:
         return len(self._free) >= count

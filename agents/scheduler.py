@@ -3,6 +3,7 @@
 The oldest draft is always served, so a pool that holds one context is enough to finish.
 """
 
+from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 from torch import Tensor
@@ -28,8 +29,13 @@ class Scheduler:
         hidden, ready = self.read([draft.tokens for draft in drafts], [self._path(draft) for draft in drafts])
         draw(self.runner.network, hidden, [drafts[index] for index in ready], self.guide)
 
-    def read(self, contexts: list[list[int]], paths: list[Path]) -> tuple[Tensor, list[int]]:
-        """Run one pass. Gives the last hidden states [N, H] of the contexts that are now read whole, and which."""
+    def read(
+        self, contexts: list[list[int]], paths: list[Path], tails: Sequence[list[int]] = ()
+    ) -> tuple[Tensor, list[int]]:
+        """Run one pass. Gives the last hidden states [N, H] of the contexts that are now read whole, and which.
+
+        `tails` follow the contexts, and lie past the paths.
+        """
         tokens: list[int] = []
         runs: list[Run] = []
         row_of: dict[int, int] = {}  # the slot at the end of each run -> its row in the batch
@@ -39,8 +45,8 @@ class Scheduler:
             room = self.runner.max_tokens - len(tokens)
             if not room:
                 break
-            self.cache.match(path, context)
-            missing = len(context) - path.length
+            unread = self.cache.match(path, context[path.length :] + (tails[index] if tails else []))
+            missing = len(unread)
             if not (self.cache.has(missing) or self.cache.reserve(missing, paths[: index + 1], paths[index + 1 :])):
                 if index:
                     break
@@ -49,15 +55,14 @@ class Scheduler:
                     f"{self.cache.capacity}: lower max_prompt_length, or raise memory_fraction"
                 )
             if missing:
-                fed = context[path.length : path.length + room]
-                self.cache.extend(path, fed)
+                self.cache.extend(path, fed := unread[:room])
             else:  # only keys are cached, so the last token is run again unless this pass already has it
                 fed = [] if path.last in row_of else context[-1:]
             if fed:
                 tokens += fed
                 runs.append(Run(path.slots, len(fed)))
                 row_of[path.last] = len(tokens) - 1
-            if path.length == len(context):
+            if missing <= room:
                 ready.append(index)
                 rows.append(row_of[path.last])
         return self.runner.forward(tokens, runs, rows), ready

@@ -40,13 +40,12 @@ def head_scores(
     sizes = np.diff(np.searchsorted(row_of[order], bounds)).tolist()
     picks = torch.from_numpy(np.stack([row_of[order], np.array(targets)[order]])).to(states.device).split(sizes, 1)
     hidden = states[torch.from_numpy(nodes[first])].to(network.dtype).split(np.diff(bounds).tolist())
-    chunk = partial(_chunk_scores, network, temperature, entropy, fused)
-    if len(first) > size:
-        chunk = partial(checkpoint, chunk, use_reentrant=False)
-    parts: list[Any] = [
-        chunk(some, rows - start, wanted, [legal[at] for at in first[start:end]])
-        for (start, end), some, (rows, wanted) in zip(pairwise(bounds), hidden, picks, strict=True)
-    ]
+    parts: list[Any] = []
+    for (start, end), some, (rows, wanted) in zip(pairwise(bounds), hidden, picks, strict=True):
+        allowed = None if start < free else [legal[at] for at in first[start:end]]
+        chunk = partial(_chunk_scores, network, temperature, entropy, fused, allowed)
+        chunk = partial(checkpoint, chunk, use_reentrant=False) if len(first) > size else chunk
+        parts.append(chunk(some, rows - start, wanted))
     return torch.cat(parts)[torch.from_numpy(order.argsort())]
 
 
@@ -62,15 +61,15 @@ def _chunk_scores(
     temperature: float,
     entropy: bool,
     fused: Any,
+    legal: list[Any] | None,
     hidden: Tensor,
     rows: Tensor,
     targets: Tensor,
-    legal: list[Any],
 ) -> Tensor:
-    """[R, H], the row of each target [N], targets [N], each row's legal tokens -> [N, 1 or 2]"""
-    if fused and legal[0] is None:
+    """Each row's legal tokens, if they are restricted; [R, H]; the row of each target [N]; targets [N] -> [N, 1 or 2]"""
+    if fused and legal is None:
         return fused(network, hidden, targets, temperature)[:, : 1 + entropy]
-    if legal[0] is not None:
+    if legal is not None:
         columns, forbidden = legal_columns(legal, hidden.device)
         logits = network.logits(hidden, columns).masked_fill(forbidden, -math.inf)
         return _pick(logits, rows, torch.searchsorted(columns, targets), temperature, entropy)

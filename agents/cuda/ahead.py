@@ -39,8 +39,8 @@ class AheadScheduler(Scheduler):
     def step(self, drafts: list[Draft]) -> None:
         flight, self._flight = self._flight, None
         rows, paths = flight.rows if flight else {}, [self._path(draft) for draft in drafts]
-        contexts = [[*draft.tokens, -1 - rows[draft]] if draft in rows else draft.tokens for draft in drafts]
-        hidden, ready = self.read(contexts, paths)
+        tails = [[-1 - rows[draft]] if draft in rows else [] for draft in drafts]
+        hidden, ready = self.read([draft.tokens for draft in drafts], paths, tails)
         drawing = [drafts[index] for index in ready]
 
         # Where tokens are restricted, the legal ones depend on the last, so the host must have it first.

@@ -146,7 +146,7 @@ class MemoryStepper:
                 return True
             # The weaver goes on from before the queries. If another episode ran it, this one now holds those keys too.
             path.length = min(path.length, insertion.at)
-            self.schedulers["weaver"].cache.match(path, woven.ids[: insertion.at])
+            self.schedulers["weaver"].cache.match(path, woven.ids[path.length : insertion.at])
             strand.finished += 1
         return False
 

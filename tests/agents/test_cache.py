@@ -23,8 +23,7 @@ def test_every_slot_of_every_path_holds_that_paths_own_prefix(capacity):
             del live[at], path
             continue
         tokens += chance.choices(range(3), k=chance.randint(1, 5))
-        cache.match(path, tokens)
-        if missing := tokens[path.length :]:
+        if missing := cache.match(path, tokens[path.length :]):
             waiting = [other for other, _ in live[:3] if other is not path]
             assert cache.has(len(missing)) or cache.reserve(len(missing), [path], waiting)
             cache.extend(path, missing)
