@@ -128,7 +128,7 @@ class _Product:
         """The kernels, if they serve; the weights; the bias. With `choices`, the output layer never needs these."""
         weights, bias = [member["weight"] for member in self.members], self._bias()
         if products := self._kernels(weights):
-            return products, products.pack_rows(weights), bias
+            return products, products.pack_rows(weights), None if bias is None else bias.clone()
         weight, onednn = _joined(weights, self.dtype), torch.ops.mkldnn
         if torch.backends.mkldnn.is_available() and (self.dtype == torch.float32 or onednn._is_mkldnn_bf16_supported()):
             weight = onednn._reorder_linear_weight(weight, 32)  # twice as fast for a decode step's few rows

@@ -93,7 +93,7 @@ class Network:
         return next(module for module in self.head.modules() if isinstance(module, nn.Linear))
 
     def body(self, **inputs: Any) -> tuple[Tensor, Any]:
-        """The stock forward pass, up to the output layer.  -> hidden states [B, T, H], the rest of its output"""
+        """The view's forward pass, up to the output layer.  -> hidden states [B, T, H], what the view returns"""
         if self.device.type == "cpu":
             core_share()()
         output = self.model(**inputs)

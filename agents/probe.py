@@ -25,7 +25,8 @@ _SHARP = 64
 @contextmanager
 def full_precision() -> Iterator[None]:
     """A program may have let float32 products round to TF32 or bfloat16, which is more than a probe allows."""
-    settings: Any = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+    backends: Any = torch.backends
+    settings = backends.cuda.matmul, backends.mkldnn.matmul
     lowered = {each: each.fp32_precision for each in settings if each.fp32_precision in ("tf32", "bf16")}
     for each in lowered:
         each.fp32_precision = "ieee"

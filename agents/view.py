@@ -73,7 +73,9 @@ def freeze(view: nn.Module) -> None:
     """Fix a view at the current weights, cast once. It can no longer be trained through."""
     for module in view.modules():
         if "family" not in vars(module):  # which keeps the weights in a layout of its own
-            vars(module)["_parameters"] = dict(module._parameters)
+            # Vectors are copied, so that each has an address of its own, which stays put.
+            cast = module._parameters.items()
+            vars(module)["_parameters"] = {name: p.clone() if p is not None and p.dim() == 1 else p for name, p in cast}
             vars(module).update(module._parameters)  # plain attributes are found without `__getattr__`
         vars(module).update(module._modules)
 

@@ -114,8 +114,11 @@ def check_sources(config: TrainConfig) -> None:
         raise UsageError(f"{config.algorithm.name} learns from a file: set data")
 
 
-def agent_for(config: RolloutConfig, trainable: bool = False, local: bool = False) -> Any:
-    """The config's agent: its model loaded, or the agent itself if it was given one. `local` passes over vLLM."""
+def agent_for(config: RolloutConfig, trainable: bool = False, local: bool = False, users: int = 1) -> Any:
+    """The config's agent: its model loaded, or the agent itself if it was given one.
+
+    `local` passes over vLLM. The device's memory is divided among `users`.
+    """
     if is_api(config.model) and not config.memory:
         return ApiAgent(config.model, config.base_url, config.api_key_env, config.max_requests)
     if config.backend == "vllm" and not local:
@@ -126,7 +129,6 @@ def agent_for(config: RolloutConfig, trainable: bool = False, local: bool = Fals
         return config.model
     from ..agents import load_agent
 
-    shared = config.backend == "builtin" and getattr(config, "most_stale", 0)  # a copy plays while this one learns
     return load_agent(
         config.model,
         config.tokenizer,
@@ -135,7 +137,7 @@ def agent_for(config: RolloutConfig, trainable: bool = False, local: bool = Fals
         trainable=trainable,
         chat_template=config.chat_template,
         chat_template_kwargs=config.chat_template_kwargs,
-        memory_fraction=config.memory_fraction / (2 if shared else 1),
+        memory_fraction=config.memory_fraction / users,
         memory=config.memory,
         seed=config.seed,
     )

@@ -114,7 +114,7 @@ class Scorer:
         tree = Tree.pack([_context(sequence) for sequence in sequences])
         self._save_memory_if_over(network, len(tree.tokens))
         nodes = np.concatenate([path[at - 1] for path, at in zip(tree.paths, places, strict=True)])
-        rows, nodes = np.unique(nodes, return_inverse=True)
+        rows, nodes = np.unique(nodes, return_inverse=True)  # so that shared states sum their gradients in float32
         return tree.hidden(network, rows), nodes
 
     def _padded_states(self, network: Network, sequences: list[TokenSequence], places: list[np.ndarray]) -> States:

@@ -66,7 +66,7 @@ def _chunk_scores(
     rows: Tensor,
     targets: Tensor,
 ) -> Tensor:
-    """Each row's legal tokens, if they are restricted; [R, H]; the row of each target [N]; targets [N] -> [N, 1 or 2]"""
+    """Each row's legal tokens, or None; [R, H]; the row of each target [N]; targets [N] -> [N, 1 or 2]"""
     if fused and legal is None:
         return fused(network, hidden, targets, temperature)[:, : 1 + entropy]
     if legal is not None:

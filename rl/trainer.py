@@ -90,7 +90,8 @@ class Trainer:
         self.rounds = rounds_for(self)
         check_memory(config, self.ranks.count)
 
-        self.agent = agent_for(config, trainable=not config.trains_adapters, local=True)
+        plays_meanwhile = config.backend == "builtin" and config.most_stale > 0 and not config.reads_buffer
+        self.agent = agent_for(config, trainable=not config.trains_adapters, local=True, users=1 + plays_meanwhile)
         if not hasattr(self.agent, "model"):
             raise UsageError(f"{name_of(config.model)} has no weights to train; its episodes can be `data` for sft")
         if logit_mask is not None:

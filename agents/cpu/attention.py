@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..attention import Run
 from . import require_first_order
-from .chunks import AHEAD, CHUNK, WIDEST, as_columns, as_pairs, clear, fetch_rows, mix, multiply_keys, scatter
+from .chunks import AHEAD, CHUNK, WIDEST, Chunk, as_columns, as_pairs, clear, fetch_rows, mix, multiply_keys, scatter
 from .launching import Kernel
 from .vectors import (
     FLOAT,
@@ -79,14 +79,14 @@ def _next_run(tile: Tile, first: int, tokens: Any) -> tuple[int, int, int, int]:
 
 
 @inlined
-def _seeing(tile: Tile, start: int) -> tuple[int, int]:
-    """The range of lanes that may see the chunk at `start`. It begins at a multiple of `ROWS`."""
-    first, (_, _, _, ends, last) = 0, tile
+def _chunk(tile: Tile, path: Any, start: int, end: int, stride: int, size: int) -> tuple[Chunk, int, int, int]:
+    """The chunk at `start`, its length, and the range of lanes that may see it, from a multiple of `ROWS`."""
+    length, first, (_, _, _, ends, last) = min(CHUNK, -((start - end) // ROWS) * ROWS), 0, tile
     while first < last and ends[first] <= start:
         first += 1
     while first < last and ends[last - 1] <= start:
         last -= 1
-    return first // ROWS * ROWS, last
+    return (path + start, length, stride, size), length, first // ROWS * ROWS, last
 
 
 @inlined
@@ -123,8 +123,7 @@ def _forward(
     while run < used:
         path, begin, end, run = _next_run(tile, run, tokens)
         for start in range(begin, end, CHUNK):
-            length, (first, last) = min(CHUNK, -((start - end) // ROWS) * ROWS), _seeing(tile, start)
-            chunk = paths + (path + start), length, heads // group * size, size
+            chunk, length, first, last = _chunk(tile, paths + path, start, end, heads // group * size, size)
             for lane in range(first // LANES * LANES, last, LANES):
                 multiply_keys(scores, columns + lane * size, k, chunk, v, lane <= first)
                 # Against a power of two, a weight rounds the same in any batch, so sampler and scorer agree.
@@ -185,8 +184,7 @@ def _backward(
         while run < used:
             path, begin, end, run = _next_run(tile, run, tokens)
             for start in range(begin, end, CHUNK):
-                length, (first, last) = min(CHUNK, -((start - end) // ROWS) * ROWS), _seeing(tile, start)
-                chunk = paths + (path + start), length, heads // group * size, size
+                chunk, length, first, last = _chunk(tile, paths + path, start, end, heads // group * size, size)
                 for lane in range(first // LANES * LANES, last, LANES):
                     multiply_keys(scores, columns + lane * size, k, chunk, v, lane <= first)
                     multiply_keys(to_weights, to_columns + lane * size, v, chunk, v, lane < 0)

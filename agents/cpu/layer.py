@@ -54,7 +54,6 @@ class Layer:
     def __init__(self, layer: Any) -> None:
         attention, mlp, config = layer.self_attn, layer.mlp, layer.self_attn.config
         self.index, self.scale, self.size = attention.layer_idx, attention.scaling, attention.head_dim
-        self.last = self.index == config.num_hidden_layers - 1
         self.heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
         self.window = getattr(attention, "sliding_window", getattr(config, "sliding_window", None))
         self.rotates = getattr(attention, "use_rope", True)
@@ -69,7 +68,7 @@ class Layer:
     def forward(
         self, hidden: Tensor, *, position_embeddings: Any, attend: Any, wanted: Tensor | None = None, **_: Any
     ) -> Tensor:
-        """[1, T, H] -> [1, T, H]. The last layer finishes only the `wanted` rows: the others just lend their keys."""
+        """[1, T, H] -> [1, T, H]. A last layer may finish only `wanted` rows; the others just lend their keys."""
         x = hidden.squeeze(0)
         q, k, v = self.qkv(norm(self.norms[0], x)).view(len(x), -1, self.size).split_with_sizes(self.heads, 1)
         if self.head_norms:
@@ -78,7 +77,7 @@ class Layer:
         if not self.rotates:  # a turn by no angle, which leaves the queries in one piece all the same
             cos, sin = torch.ones_like(cos), torch.zeros_like(sin)
         q, k = rotate(q, cos, sin), rotate(k, cos, sin)
-        if self.last and wanted is not None:
+        if wanted is not None:
             x, q, attend = x.index_select(0, wanted), q.index_select(0, wanted), attend.only(wanted)
         x = self.out(attend(self.index, q, k, v, self.scale, self.window, None).view(len(x), -1), x)
         return self.down(Gate.run(self.up(norm(self.norms[1], x))), x).unsqueeze(0)

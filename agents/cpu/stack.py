@@ -47,19 +47,23 @@ class _Stack:
     ) -> Tensor:
         hidden = self._decoder.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         angles = [each.contiguous() for each in self._decoder.rotary_emb(hidden, position_ids)]
-        inputs, done = {"position_embeddings": angles, "attend": attend}, 0
-        if self._frozen and self._groups and (pool := attend.addresses):
-            hidden, done = hidden.clone(memory_format=torch.contiguous_format), len(self._layers) - (wanted is not None)
+        inputs, modules = {"position_embeddings": angles, "attend": attend}, list(self._decoder.layers)
+        narrowed = [] if wanted is None else [modules.pop()]
+        if self._frozen and self._groups and (pool := getattr(attend, "addresses", None)):
+            hidden, left = hidden.clone(memory_format=torch.contiguous_format), len(modules)
             for layers, weights in self._groups:
                 addresses = [[*some, *pool[layer.index]] for layer, some in zip(layers, weights, strict=True)]
-                hidden = _replay(layers[0], addresses[: done - layers[0].index], hidden, inputs)
-        for module in list(self._decoder.layers)[done:]:
+                hidden, left = _replay(layers[0], addresses[:left], hidden, inputs), left - len(layers)
+        else:
+            for module in modules:
+                hidden = module(hidden, **inputs)
+        for module in narrowed:
             hidden = module(hidden, wanted=wanted, **inputs)
         return self._head(norm(self._decoder.norm, hidden[0])[None])
 
     @cached_property
     def _groups(self) -> list[tuple[list[Layer], list[list[int]]]]:
-        """Neighbours that differ only in their weights, and the addresses of those. None if torch does some work."""
+        """Neighbours that differ only in their weights, and the addresses of those. Empty if torch does some work."""
         found: dict[Layer, Any] = {layer: layer.operands() for layer in self._layers}
         if None in found.values():
             return []

@@ -272,9 +272,8 @@ def load_rows(builder: Any, pointer: Any, offsets: Any) -> Any:
 
 @_operation(types.none)
 def store_rows(builder: Any, pointer: Any, offsets: Any, sums: Any) -> None:
-    """The last first, so that a row which `spaced` repeats ends up with its own sums."""
-    for i, offset in reversed([*enumerate(cgutils.unpack_tuple(builder, offsets))]):
-        _write(builder, builder.gep(pointer, [offset]), _narrowed(builder, builder.extract_value(sums, i), pointer))
+    for i, offset in enumerate(cgutils.unpack_tuple(builder, offsets)):
+        _write(builder, builder.gep(pointer, [offset]), builder.extract_value(sums, i))
 
 
 @_operation(types.none)
@@ -311,7 +310,7 @@ def outer(builder: Any, sums: Any, left: Any, offsets: Any, *right: Any) -> Any:
 
 @intrinsic
 def scratch(_: Any, count: Any, like: Any) -> Any:
-    """Room on the stack, until the calling function returns, for a few thousand numbers of a dtype or a pointer's."""
+    """Room on the stack, until the calling function returns, for `count` numbers of a dtype or a pointer's."""
     kind = like if isinstance(like, Pointer) else Pointer(like.instance_type)
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:

@@ -8,6 +8,7 @@ import pytest
 import tiny
 import torch
 
+from turngym.agents import load_agent
 from turngym.agents.attention import Run
 from turngym.agents.cpu import products
 from turngym.agents.cpu.launching import Tape
@@ -71,6 +72,24 @@ def test_adapters_are_replayed_only_if_kernels_do_all_their_work(options, replay
     agent.model = peft.get_peft_model(agent.model, adapters)
     assert_passes_match_one_whole(agent)
     assert bool(replays) == replayed
+
+
+@pytest.mark.parametrize("change", ["replicated", "cut short", "one removed", "norms tied"])
+def test_a_stack_that_was_rebuilt_still_matches_its_stock_forward_pass(change, replays):
+    model = tiny.model("llama", **WIDE).bfloat16()
+    layers = model.model.layers
+    for layer in layers:
+        layer.post_attention_layernorm.weight.data.uniform_(0.5, 1.5)
+    if change == "replicated":
+        model = peft.get_peft_model(model, peft.LoraConfig(layer_replication=[[0, 4], [2, 5]]))
+    elif change == "norms tied":
+        layers[0].input_layernorm.weight = layers[0].post_attention_layernorm.weight
+    else:
+        del layers[-1 if change == "cut short" else 1]
+    agent, tokens = load_agent(model, tiny.tokenizer(), dtype="bfloat16"), list(range(100))
+    assert_passes_match_one_whole(agent)
+    expected = model(torch.tensor([tokens]), output_hidden_states=True, use_cache=False).hidden_states[-1][0, [70, 99]]
+    assert replays and (Tree.pack([tokens]).hidden(agent.network(), [70, 99]) - expected).norm() < 0.1 * expected.norm()
 
 
 @pytest.mark.parametrize("part", ["model", "model.norm", "model.layers.4", "model.layers.2.mlp", "model.rotary_emb"])
