@@ -3,11 +3,12 @@
 import argparse
 import json
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 from .chart import chart
 from .processes import ROOT, DidNotRunError, measure, result_of
-from .report import SAMPLERS, report
+from .report import SAMPLERS, median_of, report
 from .workloads import GROWTH, OFFLINE, WORKLOADS
 
 STEP_SUITES = sorted(WORKLOADS.keys() - {*GROWTH, *OFFLINE.values()})
@@ -23,19 +24,40 @@ DEFAULTS = {
 }
 
 
+def _take_turns(
+    entries: list[tuple[str, str]], machine: dict, repeats: int, rounds: int
+) -> dict[tuple[str, str], dict]:
+    """Measure each system on its workload in turn, so that a machine whose speed drifts favours none of them."""
+    runs: dict[tuple[str, str], list[dict]] = defaultdict(list)
+    for _ in range(rounds):
+        for system, workload in entries:
+            print(f"{workload}: {system}", file=sys.stderr)
+            try:
+                runs[system, workload] += [measure(system, workload, machine, repeats)]
+            except DidNotRunError as error:
+                if system.startswith("turngym"):
+                    raise
+                print(f"{system} did not run, and is left out:\n{error}", file=sys.stderr)
+        # A sampler that takes twice as long as another peer will not turn out to be the best.
+        peers = {entry: some[0]["rollout"] for entry, some in runs.items() if some and entry[0] in SAMPLERS}
+        entries = [each for each in entries if runs[each] and peers.get(each, 0) <= 2 * min(peers.values(), default=0)]
+    return {entry: median_of(some) for entry, some in runs.items() if some}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; by default, those that suit the device")
     parser.add_argument("--skip", nargs="+", default=[], choices=[*SAMPLERS, "trl", "peers"], help="peers to leave out")
     parser.add_argument("--repeats", type=int, default=3, help="timed steps, each on other scripts")
+    parser.add_argument("--rounds", type=int, default=3, help="times that the systems take turns; medians are reported")
     parser.add_argument("--dtype", default="auto", choices=["auto", "bfloat16", "float32"], help="of every system")
     parser.add_argument("--output", type=Path, default=ROOT / "build" / "benchmarks" / "results.json")
     parser.add_argument("--chart", type=Path, help="draw the first workload's step in this SVG file")
     options = parser.parse_args()
     if unknown := set(options.suites) - SUITES.keys():
         parser.error(f"there is no suite {min(unknown)!r}")
-    if options.repeats < 1:
-        parser.error("--repeats must be at least 1")
+    if min(options.repeats, options.rounds) < 1:
+        parser.error("--repeats and --rounds must be at least 1")
     skipped = {*SAMPLERS, "trl"} if "peers" in options.skip else set(options.skip)
 
     machine = result_of("limit", options.dtype)
@@ -46,18 +68,9 @@ def main() -> None:
     for suite in suites:
         if suite == "manager":
             results["manager"] = result_of("manager")
-        for system, workload in SUITES[suite]:
-            if system.partition("-")[0] in skipped:
-                continue
-            print(f"{workload}: {system}", file=sys.stderr)
-            try:
-                results["workloads"].setdefault(workload, {})[system] = measure(
-                    system, workload, machine, options.repeats
-                )
-            except DidNotRunError as error:
-                if system.startswith("turngym"):
-                    raise
-                print(f"{system} did not run, and is left out:\n{error}", file=sys.stderr)
+        entries = [entry for entry in SUITES[suite] if entry[0].partition("-")[0] not in skipped]
+        for (system, workload), result in _take_turns(entries, machine, options.repeats, options.rounds).items():
+            results["workloads"].setdefault(workload, {})[system] = result
         options.output.write_text(json.dumps(results, indent=1))
     print(report(results))
     if options.chart:

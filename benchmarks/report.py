@@ -1,7 +1,7 @@
 """Results as Markdown tables."""
 
 from collections.abc import Iterable, Iterator
-from statistics import mean
+from statistics import mean, median
 
 from .limit import least_seconds, operations
 from .workloads import GROWTH, OFFLINE, WORKLOADS, Work, count, scripts
@@ -9,6 +9,12 @@ from .workloads import GROWTH, OFFLINE, WORKLOADS, Work, count, scripts
 SAMPLERS = {"vllm": "vLLM", "batching": "transformers' continuous batching", "lockstep": "generate loop"}
 NAMES = {"turngym": "turngym", **SAMPLERS, "trl": "TRL"}
 HALVES = ("rollout", "update")
+
+
+def median_of(rounds: list[dict]) -> dict:
+    """One system's figures over several rounds, which are kept too."""
+    figures = [name for name, value in rounds[0].items() if isinstance(value, float)]
+    return {name: median(each[name] for each in rounds) for name in figures} | {"rounds": rounds}
 
 
 def peer_stack(systems: dict) -> dict[str, float]:

@@ -11,6 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 sys.path.append(str(ROOT))
 
+from benchmarks import __main__ as suites  # noqa: E402
 from benchmarks.chart import chart  # noqa: E402
 from benchmarks.limit import least_seconds  # noqa: E402
 from benchmarks.report import report  # noqa: E402
@@ -41,6 +42,16 @@ def test_no_ratio_is_claimed_when_a_half_has_no_peer():
     assert "x**" not in report(results(turngym={"rollout": 2, "update": 4}, vllm={"rollout": 9}))
 
 
+def test_systems_take_turns_and_a_far_slower_peer_runs_once(monkeypatch):
+    seconds, order = {"turngym": [1.0, 9.0, 2.0], "vllm": [4.0, 5.0, 3.0], "lockstep": [8.5]}, []
+    monkeypatch.setattr(
+        suites, "measure", lambda system, *_: order.append(system) or {"rollout": seconds[system].pop()}
+    )
+    measured = suites._take_turns([(system, "laptop") for system in seconds], MACHINE, 1, 3)
+    assert order == ["turngym", "vllm", "lockstep", *["turngym", "vllm"] * 2]
+    assert [result["rollout"] for result in measured.values()] == [2, 4, 8.5]
+
+
 def test_the_chart_draws_its_bars_to_scale():
     picture = ElementTree.fromstring(chart(STEP))
     widths = [float(shape.get("width")) for shape in picture if shape.get("height") == "22"]
@@ -55,7 +66,7 @@ def run(*arguments):
 
 @pytest.mark.slow
 def test_turngym_and_the_peers_play_a_workload_token_for_token(tmp_path):
-    printed = run("benchmarks", "smoke", "--skip", "vllm", "--output", tmp_path / "results.json")
+    printed = run("benchmarks", "smoke", "--skip", "vllm", "--rounds", 1, "--output", tmp_path / "results.json")
     measured = json.loads((tmp_path / "results.json").read_text())["workloads"]["smoke"]
     assert measured.keys() == {"turngym", "batching", "lockstep", "trl"}
     assert "best peers over turngym" in printed
