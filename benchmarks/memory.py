@@ -17,7 +17,7 @@ from turngym.agents.plain import pad
 from turngym.interactions import InteractionConfig, InteractionManager
 
 from .clock import now
-from .models import folder, spell
+from .models import folder, spell, tokenizer_in
 from .ours import _Dealer, _Replay
 from .workloads import MODELS, WORKLOADS, Script, Workload, brief, count, scripts
 
@@ -86,7 +86,8 @@ def _positions(mask: Tensor) -> Tensor:
 def measure(workload: Workload, every: int) -> dict[str, float]:
     """With one token in `every` a delimiter, or with 0 none."""
     delimiters = list(spell(range(0, MODELS[workload.model]["vocab_size"], every))) if every else []
-    agent = load_agent(folder(workload.model), memory={"delimiters": delimiters})
+    path = folder(workload.model)
+    agent = load_agent(path, tokenizer_in(path), memory={"delimiters": delimiters})
     batch, figures = scripts(workload, 1), {"one delimiter in": every}
     systems = {
         "turngym": lambda some: ours(agent, workload, some),
