@@ -1,10 +1,8 @@
+# Any Python 3 will do here. It only installs uv, which then finds or downloads the one in .python-version.
 PYTHON ?= python3
-# The torch that development and CI run on. Users get whichever the package's own requirement picks.
-TORCH ?= torch==2.13.0
+UV := .venv-uv/bin/uv
 BIN := .venv/bin
-# Local wheels may hold a build of torch for CPUs only, which a machine with a GPU must not get.
-LINKS := $(if $(shell command -v nvidia-smi),,$(addprefix --find-links ,$(PIP_FIND_LINKS)))
-INSTALL := UV_COMPILE_BYTECODE_TIMEOUT=0 $(BIN)/uv pip install --quiet --compile-bytecode --python .venv $(LINKS) $(TORCH) -e .
+INSTALL := UV_COMPILE_BYTECODE_TIMEOUT=0 $(UV) pip install --quiet --compile-bytecode --python .venv -e .
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 APT = { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq $(1); }
 
@@ -27,15 +25,19 @@ lint: .venv/dev
 bench: .venv/dev
 	$(BIN)/python -m benchmarks $(ARGS)
 
-$(BIN)/uv:
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet uv
+# Run from outside this folder, where pyenv would read .python-version and look for a Python that it may not have.
+$(UV):
+	cd / && $(PYTHON) -m venv "$(CURDIR)/.venv-uv"
+	.venv-uv/bin/pip install --quiet uv
 
-.venv/core: pyproject.toml | $(BIN)/uv
+.venv/pyvenv.cfg: .python-version | $(UV)
+	$(UV) venv --quiet --clear --seed .venv
+
+.venv/core: pyproject.toml .venv/pyvenv.cfg
 	$(INSTALL)
 	touch $@
 
-.venv/dev: pyproject.toml | $(BIN)/uv
+.venv/dev: pyproject.toml .venv/pyvenv.cfg
 	$(INSTALL) --group dev
 	touch $@
 
