@@ -55,7 +55,7 @@ class ApiAgent:
             response = await self._post(self._body(request))
         try:
             return _read(response.json(), request)
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        except ValueError, LookupError, TypeError, AttributeError, RecursionError:
             raise EnvError(f"{self.path} sent no chat completion: {self._quoted(response.text)}") from None
 
     def _body(self, request: Request) -> dict[str, Any]:

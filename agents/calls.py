@@ -43,7 +43,7 @@ class CallFormat:
     """A tag that comes before the first head and promises a call."""
 
     @classmethod
-    def learn(cls, written: str, plain: str) -> "CallFormat | None":
+    def learn(cls, written: str, plain: str) -> CallFormat | None:
         """From what the model would write for the first sample call, and for a `plain` reply."""
         if not (found := re.fullmatch("(.*)Alpha(.*?)Bravo(.*?)Charlie(.*?)Delta.*?Echo(.*)", written, re.DOTALL)):
             return None

@@ -30,7 +30,7 @@ class Choices:
     def longest(self) -> int:
         return max(len(tokens) for tokens, _ in self.options)
 
-    def after(self, token: int) -> "Choices":
+    def after(self, token: int) -> Choices:
         if token not in self._children:
             first, last = (bisect_left(self.options, t, key=lambda o: o[0][self.depth]) for t in (token, token + 1))
             self._children[token] = Choices(self.options[first:last], self.depth + 1)
@@ -43,7 +43,7 @@ class Draft:
     def __init__(
         self,
         request: Request,
-        chat: "Chat",
+        chat: Chat,
         max_tokens: int,
         stop_sequences: Sequence[str] = (),
         choices: Choices | None = None,

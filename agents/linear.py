@@ -92,7 +92,7 @@ class Family:
         self._input = input if len(self._parts) > 1 else None
         return self._parts.pop(index)
 
-    def _adapter(self) -> list["_Product"]:
+    def _adapter(self) -> list[_Product]:
         """The members' adapters as one, with its rank padded to suit the kernels."""
         down = torch.cat([a["weight"] for a, _, _ in self._loras.values()])
         ups = {index: b["weight"] * scale for index, (_, b, scale) in self._loras.items()}

@@ -1,6 +1,5 @@
 """The plain path: padded batches through transformers' own attention and cache, for models the pool cannot serve."""
 
-import inspect
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ..envs.signatures import signature_of
 from .draft import Draft
 from .drawing import Guide, draw
 from .network import Network
@@ -52,7 +52,7 @@ class CachedBatch:
 
     def __init__(self, network: Network, prompts: list[list[int]]) -> None:
         self.network, self.seq2seq = network, network.model.config.is_encoder_decoder
-        self._takes = inspect.signature(network.model.forward).parameters
+        self._takes = signature_of(network.model.forward).parameters
         self._cache_name = next(name for name in ("cache", "cache_params", "past_key_values") if name in self._takes)
         self._carried: dict[str, Any] = {}
         ids, self.mask = pad(prompts, "right" if self.seq2seq else "left", network.device)

@@ -55,7 +55,7 @@ class _Pooled(NamedTuple):
     ) -> Tensor:
         return self.attention(layer, q, *self.runner.store(layer, self.written, k, v), scale, window, softcap)
 
-    def only(self, rows: Tensor) -> "_Pooled":
+    def only(self, rows: Tensor) -> _Pooled:
         return self._replace(attention=self.attention.only(rows))
 
     @property

@@ -26,7 +26,7 @@ class Tree:
     """For each sequence, where each of its tokens lies."""
 
     @classmethod
-    def pack(cls, sequences: Sequence[list[int]]) -> "Tree":
+    def pack(cls, sequences: Sequence[list[int]]) -> Tree:
         path, before = np.empty(0, np.int64), []
         tree = cls([], [], [path] * len(sequences))
         for index in sorted(range(len(sequences)), key=sequences.__getitem__):

@@ -14,6 +14,7 @@ from typing import Any
 import httpx
 
 from ..envs import UsageError
+from ..envs.loading import how_to_install
 from .connections import client_options
 
 # The pipe on stdin closes when this process ends, however it ends, and the server's process group goes with it.
@@ -117,7 +118,10 @@ class OwnServer(Server):
             time.sleep(0.25)
         words = self._last_words()
         if "No module named 'vllm'" in words or self.process.returncode == 127:
-            raise UsageError("vLLM is not installed: `pip install vllm` in a venv of its own, and set vllm.python")
+            raise UsageError(
+                f"vLLM is not installed: {how_to_install('vllm')}. It may also have a venv of its own, whose "
+                "interpreter you give as vllm.python"
+            )
         raise UsageError(f"{self.name} did not start{words}")
 
     def close(self) -> None:
@@ -130,7 +134,7 @@ class OwnServer(Server):
         return "; its log ends:\n" + "\n".join(line[:500] for line in (errors or lines)[-4:])
 
 
-def _stop(process: "subprocess.Popen[bytes]", folder: Any) -> None:
+def _stop(process: subprocess.Popen[bytes], folder: Any) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGTERM)
         with contextlib.suppress(subprocess.TimeoutExpired):

@@ -33,7 +33,7 @@ class Terminal(Printer):
     def write(self, line: str) -> None:
         say(line, "bold" if line.startswith("eval") else "yellow" if line.startswith("diagnosis") else None)
 
-    def started(self, trainer: "Trainer") -> None:
+    def started(self, trainer: Trainer) -> None:
         super().started(trainer)
         self._step = trainer.progress.step
         if console.is_terminal and not console.is_dumb_terminal:

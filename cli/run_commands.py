@@ -44,7 +44,7 @@ def train(settings: Values, flags: Values) -> None:
     trainer.observers[0] = Terminal()
     try:
         trainer.learn()
-    except (KeyboardInterrupt, Exception):
+    except KeyboardInterrupt, Exception:
         if trainer.ranks.leads and (saved := trainer.folder.checkpoints()):
             again = "The same command" if config.output_dir else f"`turngym train {trainer.folder.path}`"
             say(f"Stopped. {again} resumes from {saved[-1]}.")
@@ -53,7 +53,7 @@ def train(settings: Values, flags: Values) -> None:
         _show_outcome(trainer)
 
 
-def _show_outcome(trainer: "Trainer") -> None:
+def _show_outcome(trainer: Trainer) -> None:
     path = trainer.folder.path
     files = numbered(path, "episodes", ".jsonl") or numbered(path, "eval/episodes", ".jsonl")
     for file in dict.fromkeys(files[:1] + files[-1:]):

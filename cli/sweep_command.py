@@ -39,7 +39,7 @@ def sweep(
         rows.append([str(rank), *cells, Path(trial.folder).name])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        say("  ".join(map(str.ljust, row, widths)).rstrip())
+        say("  ".join(map(str.ljust, row, widths, strict=True)).rstrip())
     for trial in trials:
         if trial.error:
             say(f"{Path(trial.folder).name} failed: {trial.error}")

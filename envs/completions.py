@@ -142,7 +142,7 @@ class ChatRequest(BaseModel):
         events = [json.dumps(head | {"object": "chat.completion.chunk"} | chunk) for chunk in chunks]
         return Content("text/event-stream", "".join(f"data: {event}\n\n" for event in [*events, "[DONE]"]).encode())
 
-    def added_to(self, earlier: "ChatRequest", action: Action) -> list[Message] | None:
+    def added_to(self, earlier: ChatRequest, action: Action) -> list[Message] | None:
         """The messages that this request adds to an earlier one and its reply, or None if the histories diverge."""
         known = len(earlier.messages)
         if (

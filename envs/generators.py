@@ -10,11 +10,10 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-T = TypeVar("T")
 State = tuple[Any, Any]
 
 _QUICK_STEP = 0.005
@@ -71,7 +70,7 @@ class PrivateGenerators:
     def in_use(self) -> bool:
         return self._state is not None
 
-    def reset(self, call: Callable[[], T], seed: int | None, constructs: bool) -> T:
+    def reset[T](self, call: Callable[[], T], seed: int | None, constructs: bool) -> T:
         """Run a reset, perhaps more than once. One that `constructs` proves nothing: the constructor may seed."""
         habits, self._state = self._habits, None
         if seed is None:
@@ -102,7 +101,7 @@ class PrivateGenerators:
                 return result
         return call()
 
-    def step(self, call: Callable[[Any], T], argument: Any) -> T:
+    def step[T](self, call: Callable[[Any], T], argument: Any) -> T:
         if self._state is None:
             return call(argument)
         habits = self._habits
@@ -116,7 +115,7 @@ class PrivateGenerators:
             habits.slow_steps = habits.slow_steps + 1 if waited > _QUICK_STEP else 0
             self._state = self._give_back() or self._state
 
-    def _watched(self, call: Callable[[], T]) -> T:
+    def _watched[T](self, call: Callable[[], T]) -> T:
         """Run a reset without a turn, and notice whether anyone seeds a generator meanwhile."""
         habits, started = self._habits, time.monotonic()
         with _changed:

@@ -5,14 +5,13 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Protocol
 
-import cloudpickle
-
 from .background import Job, settle
 from .checks import Checker
 from .contract import End, Step
 from .errors import EnvError, UsageError
 from .generators import Habits, PrivateGenerators
 from .loading import format_error
+from .signatures import pickled, signature_of
 from .sources import Source
 from .values import snapshot
 
@@ -77,12 +76,12 @@ class LocalHost:
         try:
             step = self.call(method, *arguments)
         except (Exception, SystemExit) as error:
-            return cloudpickle.dumps(failure(self._source.name, method, error))
+            return pickled(failure(self._source.name, method, error))
         try:
-            return cloudpickle.dumps(step)
+            return pickled(step)
         except Exception:
             step.info = _sendable(step.info)
-            return cloudpickle.dumps(step)
+            return pickled(step)
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Step:
         def reset() -> Any:
@@ -151,7 +150,7 @@ def _sendable(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _sendable(item) for key, item in value.items()}
     try:
-        cloudpickle.dumps(value)
+        pickled(value)
     except Exception:
         return repr(value)
     return value
@@ -171,6 +170,6 @@ def check_methods(env: Any, name: str) -> None:
         if not callable(getattr(env, method, None)):
             raise UsageError(f"{name} is not an environment: {type(env).__name__} has no {method} method")
         try:
-            inspect.signature(getattr(env, method)).bind(*args, **kwargs)
+            signature_of(getattr(env, method)).bind(*args, **kwargs)
         except TypeError as error:
             raise UsageError(f"{name}: {method} must be defined as {method}(self, {wanted}): {error}") from None

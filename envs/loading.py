@@ -5,10 +5,11 @@ import functools
 import hashlib
 import importlib
 import importlib.machinery
+import importlib.metadata
 import importlib.util
-import inspect
 import logging
 import os
+import shlex
 import sys
 import threading
 import traceback
@@ -17,7 +18,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from packaging.markers import Marker
+from packaging.requirements import Requirement
+
 from .errors import UsageError
+from .signatures import signature_of
 
 _importing = threading.RLock()
 
@@ -29,9 +34,22 @@ def require(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise UsageError(f"{error.name} is not installed: pip install 'turngym[{extra}]'") from error
+        raise UsageError(f"{error.name} is not installed: {how_to_install(extra)}") from error
     finally:
         logging.root.removeHandler(guard)
+
+
+def how_to_install(extra: str) -> str:
+    """The command that installs the packages of an extra, or why none can. It works wherever turngym came from."""
+    packages = []
+    for line in importlib.metadata.requires("turngym") or ():
+        package, _, condition = line.partition(";")
+        if f'extra == "{extra}"' in condition:
+            if not Marker(condition).evaluate({"extra": extra}):
+                version = f"{sys.version_info.major}.{sys.version_info.minor}"
+                return f"{Requirement(package).name} has no build for Python {version} yet, so this needs Python 3.14"
+            packages.append(package.strip())
+    return f"pip install {shlex.join(packages)}"
 
 
 def load_object(spec: Any) -> Any:
@@ -103,7 +121,7 @@ def name_of(thing: Any) -> str:
 def check_arguments(function: Callable[..., Any], arguments: Mapping[str, Any], what: str, positional: int = 0) -> None:
     """Refuse arguments that `function` could not be called with, before anything slow starts."""
     try:
-        signature = inspect.signature(function)
+        signature = signature_of(function)
     except ValueError:  # Some built-in callables have none.
         return
     try:

@@ -22,7 +22,7 @@ class McpServer:
     address's bearer token.
     """
 
-    _open: ClassVar[dict[str, "McpServer"]] = {}
+    _open: ClassVar[dict[str, McpServer]] = {}
     _lock = threading.Lock()
 
     def __init__(
@@ -54,7 +54,7 @@ class McpServer:
             raise UsageError(f"the MCP server {mcp} has no tool {name!r}")
 
     @classmethod
-    def acquire(cls, **options: Any) -> "McpServer":
+    def acquire(cls, **options: Any) -> McpServer:
         """The connection for these options, which the caller must `release`."""
         with cls._lock:
             server = cls._open.get(key := repr(options))

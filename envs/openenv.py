@@ -47,7 +47,7 @@ class OpenEnv(gymnasium.Env):
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
         try:
             fields = {self.action: str(action)} if self.action else json.loads(action)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             fields = None
         if not isinstance(fields, dict):
             return "Error: the reply must be one JSON object.", 0.0, False, False, {}

@@ -23,6 +23,7 @@ from .contract import Action, End, Message
 from .errors import EnvError
 from .loading import check_arguments, format_error, require
 from .serving import Answer, HttpServer, Post
+from .signatures import signature_of
 
 _BUDGET_SPENT = "the episode has reached its budget"
 
@@ -167,14 +168,14 @@ class OwnLoop(LoopEnv):
     def __init__(self, play: Callable[..., Any], /, **arguments: Any) -> None:
         super().__init__(CompletionServer())
         self._play, self._is_async = functools.partial(play, **arguments), inspect.iscoroutinefunction(play)
-        self._takes_seed = "seed" in inspect.signature(play).parameters.keys() - arguments.keys()
+        self._takes_seed = "seed" in signature_of(play).parameters.keys() - arguments.keys()
         self._openai = require("openai", "openai")
         self._http: Any = None
 
     @classmethod
-    def factory(cls, play: Callable[..., Any], arguments: Mapping[str, Any], name: str) -> Callable[[], "OwnLoop"]:
+    def factory(cls, play: Callable[..., Any], arguments: Mapping[str, Any], name: str) -> Callable[[], OwnLoop]:
         """What makes instances, once all has been checked that can be."""
-        seed = {"seed": 0} if "seed" in inspect.signature(play).parameters else {}
+        seed = {"seed": 0} if "seed" in signature_of(play).parameters else {}
         check_arguments(play, {**seed, **arguments}, f"{name} is called as play(client, task, **env_args)", 2)
         require("openai", "openai")
         return functools.partial(cls, play, **arguments)

@@ -20,7 +20,7 @@ class ProcessHosts:
     def __init__(self, source: Source) -> None:
         self._forker = Forker(source.name, functools.partial(_serve, source))
 
-    def make(self) -> "ProcessHost":
+    def make(self) -> ProcessHost:
         return ProcessHost(self._forker)
 
     def close(self) -> None:

@@ -22,11 +22,11 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
 from .errors import EnvError, UsageError
 from .loading import format_error
+from .signatures import pickled
 
 _GRACE = 1.0
 """Seconds that a worker has to clean up, once it is told to stop."""
@@ -45,7 +45,7 @@ class Forker:
         if not hasattr(os, "fork"):
             raise UsageError(f"{name} needs processes of its own, which need Linux or macOS")
         try:
-            self._serve = cloudpickle.dumps(serve)
+            self._serve = pickled(serve)
         except Exception as error:
             raise UsageError(
                 f"{name} cannot be sent to another process: {error}. Create such objects inside the environment"
@@ -54,7 +54,7 @@ class Forker:
         self._lock = threading.RLock()
         self._helper: subprocess.Popen[bytes] | None = None
 
-    def fork(self) -> "Worker":
+    def fork(self) -> Worker:
         ours, theirs = socket.socketpair()
         with ours, theirs, self._lock:
             try:
@@ -73,7 +73,7 @@ class Forker:
             try:
                 self._control.send(pid)
                 return self._control.recv()
-            except (EOFError, OSError):
+            except EOFError, OSError:
                 return None
 
     def close(self) -> None:
@@ -118,9 +118,9 @@ class Worker:
         """Send a request and wait for the answer, which is raised if it is an exception."""
         with self._calling:
             try:
-                self._connection.send_bytes(cloudpickle.dumps(request))
+                self._connection.send_bytes(pickled(request))
                 answer = self._connection.recv()
-            except (EOFError, OSError):
+            except EOFError, OSError:
                 self._kill()
                 status = self._status or 0
                 how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with code {status}"
@@ -172,10 +172,10 @@ class _PlayersModules:
 def _run_helper(descriptor: int) -> None:
     control, sock = Connection(os.dup(descriptor)), socket.socket(fileno=descriptor)
     sock.set_inheritable(False)
-    files, pickled = control.recv()
+    files, recipe = control.recv()
     sys.meta_path.append(_PlayersModules(files))
     try:
-        serve = pickle.loads(pickled)
+        serve = pickle.loads(recipe)
     except BaseException as error:
         control.send(format_error(error))
         os._exit(1)

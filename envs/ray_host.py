@@ -18,6 +18,7 @@ from .errors import EnvError, UsageError
 from .generators import Habits
 from .host import CLOSE_TIMEOUT, LocalHost
 from .loading import format_error, require
+from .signatures import pickled
 from .sources import Source
 
 _starting = threading.Lock()
@@ -67,7 +68,7 @@ class RayHosts:
         self._name, self._ray = source.name, connected_ray()
         self._kind = self._ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(_Actor)
 
-    def make(self) -> "RayHost":
+    def make(self) -> RayHost:
         return RayHost(self._ray, self._name, lambda: self._kind.remote(self._name, self._recipe))
 
     def close(self) -> None:
@@ -132,7 +133,7 @@ def _with_own_code(value: Any) -> bytes:
     for module in own:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return cloudpickle.dumps(value)
+        return pickled(value)
     finally:
         for module in own:
             cloudpickle.unregister_pickle_by_value(module)

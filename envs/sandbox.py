@@ -121,11 +121,12 @@ def _run(bwrap: str, code: str, timeout: float, memory_mb: int, max_output: int)
 
 @functools.cache
 def _arguments(memory_mb: int) -> list[str]:
-    python = os.path.realpath(sys.executable)
+    # uv and pyenv reach an interpreter through links. It looks for its library beside where it really is.
+    python, prefix = os.path.realpath(sys.executable), os.path.realpath(sys.base_prefix)
     packages = list(dict.fromkeys(sysconfig.get_path(name) for name in ("purelib", "platlib")))
     # Only libraries: /usr as a whole, or the interpreter's prefix, may hold the user's own project.
-    libraries = ["/lib", "/lib64", "/usr/lib", "/usr/lib64", f"{sys.base_prefix}/{sys.platlibdir}", *packages]
-    visible = dict.fromkeys([*libraries, f"{sys.base_prefix}/lib", "/etc/ld.so.cache", python])
+    libraries = ["/lib", "/lib64", "/usr/lib", "/usr/lib64", f"{prefix}/{sys.platlibdir}", *packages]
+    visible = dict.fromkeys([*libraries, f"{prefix}/lib", "/etc/ld.so.cache", python])
     return [
         *["--unshare-all", "--unshare-user", "--disable-userns", "--cap-drop", "ALL"],
         *["--die-with-parent", "--new-session", "--hostname", "sandbox"],

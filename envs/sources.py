@@ -12,6 +12,7 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_i
 from .as_text import AsText
 from .errors import UsageError
 from .loading import check_arguments, load_module, load_object, name_of, require, suggestion
+from .signatures import signature_of
 from .task_env import TaskEnv
 from .tools import ToolEnv
 from .values import snapshot
@@ -84,7 +85,7 @@ def _is_own_loop(function: Any, arguments: Mapping[str, Any]) -> bool:
     """Whether `function` is a `play(client, task)`, rather than something that makes an environment of `arguments`."""
     if not (inspect.isroutine(function) or isinstance(function, functools.partial)):
         return False
-    first = list(inspect.signature(function).parameters.values())[:2]
+    first = list(signature_of(function).parameters.values())[:2]
     unfilled = [each.name for each in first if each.default is each.empty and each.name not in arguments]
     return unfilled[:1] == ["client"] or (len(unfilled) == 2 and unfilled[1] == "task")
 
@@ -117,7 +118,7 @@ def _from_spec(name: str, spec: EnvSpec, arguments: dict[str, Any]) -> Source:
     max_steps = arguments.pop("max_episode_steps", spec.max_episode_steps)
     factory = load_object(spec.entry_point)
     is_classic = getattr(factory, "__module__", "").startswith(("gymnasium.envs", "minigrid"))
-    own = inspect.signature(AsText).parameters
+    own = signature_of(AsText).parameters
     as_text = {key: arguments.pop(key) for key in arguments.keys() & own} if is_classic else None
     arguments = {**spec.kwargs, **arguments}
     if is_classic and arguments.get("map_name", "") is None and arguments.get("desc") is None:

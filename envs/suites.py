@@ -164,7 +164,7 @@ def _score(dataset: Any, answer: str | None, entry: dict[str, Any]) -> float:
     if answer is not None and runs == "python" and not re.fullmatch(r"[\w\s-]*", answer, re.ASCII):
         try:
             ast.literal_eval(answer)
-        except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        except ValueError, TypeError, SyntaxError, MemoryError, RecursionError:
             return 0.0
     return dataset.score_answer(answer, entry)
 

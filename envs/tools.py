@@ -19,6 +19,7 @@ from .loading import check_arguments, load_object, name_of, suggestion
 from .mcp_tools import McpServer
 from .sandbox import Python
 from .search import Search
+from .signatures import evaluated, signature_of
 from .task_env import StepResult, TaskEnv
 from .values import to_json
 
@@ -34,7 +35,7 @@ class Tool:
     run: Callable[[dict[str, Any]], Any]
 
     @classmethod
-    def of(cls, function: Callable[..., Any]) -> "Tool":
+    def of(cls, function: Callable[..., Any]) -> Tool:
         """A function as a tool: its annotations give the schema and check each call; its docstring explains it."""
         name, declared = getattr(function, "__name__", type(function).__name__.lower()), function
         if not (
@@ -55,10 +56,13 @@ def _describe(function: Callable[..., Any], name: str) -> tuple[str, dict[str, A
     """A function's description, and the schema and model of its arguments. It takes longer than many steps."""
     docs = docstring_parser.parse(inspect.getdoc(getattr(function, "func", function)) or "")
     try:
-        parameters = inspect.signature(function, eval_str=True).parameters.values()
+        parameters = signature_of(function).parameters.values()
         # Fields are numbered, as a parameter may well be called `json`, `copy` or `schema`.
         fields: dict[str, Any] = {
-            f"p{at}": (Any if p.annotation is p.empty else p.annotation, ... if p.default is p.empty else p.default)
+            f"p{at}": (
+                Any if p.annotation is p.empty else evaluated(p.annotation, function),
+                ... if p.default is p.empty else p.default,
+            )
             for at, p in enumerate(parameters)
             if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
         }
@@ -66,6 +70,11 @@ def _describe(function: Callable[..., Any], name: str) -> tuple[str, dict[str, A
         config = ConfigDict(extra="forbid", alias_generator=names.__getitem__, coerce_numbers_to_str=True)
         model = create_model(name, __config__=config, **fields)
         schema = model.model_json_schema()
+    except NameError as error:
+        raise UsageError(
+            f"a parameter of the tool {name} has the type {error.name}, which is not defined when the program runs. "
+            "The model is told each parameter's type, so import it outside `if TYPE_CHECKING`"
+        ) from None
     except Exception as error:
         raise UsageError(f"the parameters of the tool {name} cannot be described in JSON: {error}") from None
     explained = {parameter.arg_name: parameter.description for parameter in docs.params}
@@ -147,7 +156,7 @@ class ToolEnv(TaskEnv):
             return f"Error: there is no tool {call.name!r}. The tools are {', '.join(self.tools)}.", True
         try:
             result = settle(self.tools[call.name].run(call.arguments))
-        except (EnvError, UsageError):
+        except EnvError, UsageError:
             raise
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())

@@ -7,11 +7,10 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator
 from contextlib import contextmanager, suppress
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 from ..agents import release_threads
 
-T = TypeVar("T")
 _DONE: Any = object()
 _YOUNG_OBJECTS = 20_000
 
@@ -32,7 +31,9 @@ def rare_collections() -> Iterator[None]:
             gc.set_threshold(young, *older)
 
 
-def iterate(produce: Callable[[Callable[[T], Awaitable[None]]], Coroutine[Any, Any, None]], ahead: int) -> Generator[T]:
+def iterate[T](
+    produce: Callable[[Callable[[T], Awaitable[None]]], Coroutine[Any, Any, None]], ahead: int
+) -> Generator[T]:
     """Yield what `produce` emits, letting it run at most `ahead` items ahead.
 
     If the consumer stops, by Ctrl-C too, the producer is cancelled and has cleaned up before this returns.
@@ -78,7 +79,7 @@ def iterate(produce: Callable[[Callable[[T], Awaitable[None]]], Coroutine[Any, A
         atexit.unregister(stop)
 
 
-def wait_for(work: Coroutine[Any, Any, T]) -> T:
+def wait_for[T](work: Coroutine[Any, Any, T]) -> T:
     async def produce(emit: Callable[[T], Awaitable[None]]) -> None:
         await emit(await work)
 

@@ -23,7 +23,7 @@ class InteractionDataProto:
     def __len__(self) -> int:
         return len(next(iter({**self.batch, **self.no_tensor_batch}.values()), ()))
 
-    def __getitem__(self, rows: int | slice | Sequence[int] | Tensor) -> "InteractionDataProto":
+    def __getitem__(self, rows: int | slice | Sequence[int] | Tensor) -> InteractionDataProto:
         """Some rows, such as a micro-batch."""
         picked = torch.arange(len(self))[rows].reshape(-1).tolist()
         lists = {key: [items[row] for row in picked] for key, items in self.no_tensor_batch.items()}

@@ -107,7 +107,7 @@ def is_unfinished(line: bytes) -> bool:
         return False
     try:
         json.JSONDecoder().raw_decode(line.decode(errors="replace"))
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return True
     return False
 
@@ -125,7 +125,9 @@ def read_episodes(path: str | os.PathLike[str]) -> Iterator[Episode]:
                     continue
                 try:
                     episode = from_record(json.loads(line.decode("utf-8-sig")))
-                except (ValueError, RecursionError) as error:
+                except RecursionError:
+                    raise UsageError(f"{file}, line {number}, is not an episode: it is nested too deeply") from None
+                except ValueError as error:
                     cause = (
                         f"{error.msg} (column {error.pos + 1})" if isinstance(error, json.JSONDecodeError) else error
                     )

@@ -73,14 +73,14 @@ class InteractionManager:
         """Yield episodes as they end, holding only those in flight."""
         return iterate(lambda emit: self._rollout(env, emit, **options), self.config.batch_size or _IN_FLIGHT)
 
-    def collate(self, episodes: Sequence[Episode]) -> "InteractionDataProto":
+    def collate(self, episodes: Sequence[Episode]) -> InteractionDataProto:
         """The padded batch, with a row for each sequence of the episodes that did not fail."""
         from .batch import collate
 
         chat = getattr(self.agent, "chat", None)
         return collate(episodes, chat.pad_id if chat else 0)
 
-    def run_agent_loop(self, gen_batch: "InteractionDataProto") -> "InteractionDataProto":
+    def run_agent_loop(self, gen_batch: InteractionDataProto) -> InteractionDataProto:
         """Play the instances in `no_tensor_batch["envs"]`, or without them one turn from `input_ids`, and collate."""
         envs, player, step = gen_batch.no_tensor_batch.get("envs"), self._player(), self._next_step()
         seed = self._random.getrandbits(63)
@@ -202,7 +202,7 @@ class InteractionManager:
         return next(step for step in self._steps if not (folder and step_file(folder, step).exists()))
 
 
-def _prompts(data: "InteractionDataProto") -> list[list[int]]:
+def _prompts(data: InteractionDataProto) -> list[list[int]]:
     if not {"input_ids", "attention_mask"} <= data.batch.keys():
         raise UsageError("run_agent_loop needs `envs` in no_tensor_batch, or input_ids and attention_mask in batch")
     rows = zip(data.batch["input_ids"], data.batch["attention_mask"], strict=True)

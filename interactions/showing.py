@@ -32,7 +32,7 @@ class Line:
     """Whether the agent no longer saw the lines before this one."""
 
 
-def transcript(episode: "Episode") -> list[Line]:
+def transcript(episode: Episode) -> list[Line]:
     replies = [at for at, message in enumerate(episode.messages) if message.get("role") == "assistant"]
     written: dict[int, dict[int, Turn]] = defaultdict(dict)
     for number, turn in enumerate(episode.turns):
@@ -44,7 +44,7 @@ def transcript(episode: "Episode") -> list[Line]:
     return [_line(message, written.get(at, {}), at in restarts) for at, message in enumerate(episode.messages)]
 
 
-def _line(message: Message, numbered: dict[int, "Turn"], restarts: bool) -> Line:
+def _line(message: Message, numbered: dict[int, Turn], restarts: bool) -> Line:
     turns, text = list(numbered.values()), str(message.get("content") or "")
     reasoning = turns[0].reasoning if len(turns) == 1 else ""
     if reasoning and reasoning in text[: len(reasoning) + 40] and text != turns[0].action:
@@ -68,13 +68,13 @@ def _as_json(value: Any) -> str:
     return value if isinstance(value, str) else to_json(value, ensure_ascii=False)
 
 
-def title(episode: "Episode") -> str:
+def title(episode: Episode) -> str:
     outcome = "failed" if episode.reward is None else f"reward {episode.reward:g}"
     turns = f"{len(episode.turns)} turn{'s' * (len(episode.turns) != 1)}"
     return printable(f"Episode {episode.id} of {episode.env}: {outcome}, {turns}, {episode.end}")
 
 
-def _rows(episode: "Episode") -> Iterable[tuple[str, str, str]]:
+def _rows(episode: Episode) -> Iterable[tuple[str, str, str]]:
     """Who spoke, what they said, and what it earned."""
     for line in transcript(episode):
         if line.restarts:
@@ -87,7 +87,7 @@ def _rows(episode: "Episode") -> Iterable[tuple[str, str, str]]:
         yield "error", episode.error, ""
 
 
-def as_text(episode: "Episode") -> str:
+def as_text(episode: Episode) -> str:
     lines = [
         f"{role:>9}  {textwrap.indent(text, ' ' * 11).strip()}" + (f"  [{note}]" if note else "")
         for role, text, note in _rows(episode)
@@ -95,11 +95,11 @@ def as_text(episode: "Episode") -> str:
     return printable("\n".join([title(episode), *lines]))
 
 
-def as_html(episode: "Episode") -> str:
+def as_html(episode: Episode) -> str:
     return table(title(episode), _rows(episode))
 
 
-def folded(episodes: Sequence["Episode"], most: int = 16) -> str:
+def folded(episodes: Sequence[Episode], most: int = 16) -> str:
     """The first few of many episodes, each to be opened with a click."""
     shown = [
         f"<details><summary>{html.escape(title(e))}</summary>{table('', _rows(e))}</details>" for e in episodes[:most]

@@ -56,7 +56,7 @@ class Algorithm:
         parts = {"advantage": self.advantage, "loss": self.loss, "sample_strategy": self.sample_strategy}
         return {**parts, **self.defaults}
 
-    def check_config(self, config: "TrainConfig") -> None:
+    def check_config(self, config: TrainConfig) -> None:
         """Raise `UsageError` for settings under which this algorithm would learn nothing, or something else."""
         check_algorithm(config)
 

@@ -39,7 +39,7 @@ class _ReadRounds(Rounds):
 class FileRounds(_ReadRounds):
     """Each group of a file or a folder of episodes once, in the order in which they ended."""
 
-    def __init__(self, trainer: "Trainer") -> None:
+    def __init__(self, trainer: Trainer) -> None:
         super().__init__(trainer)
         config, self._source = self.config, self.config.buffer.source or ""
         self._sizes: Counter[Hashable] = Counter()
@@ -88,7 +88,7 @@ class FileRounds(_ReadRounds):
 class DatabaseRounds(_ReadRounds):
     """Asks explorers for as many rounds as the bound on staleness allows, and gives them the weights for those."""
 
-    def __init__(self, trainer: "Trainer") -> None:
+    def __init__(self, trainer: Trainer) -> None:
         from .database import Database
 
         super().__init__(trainer)

@@ -39,7 +39,7 @@ _READS = {
 """For each built-in part, the options that are there for it. What a user's own part reads is not known."""
 
 
-def check_algorithm(config: "TrainConfig") -> None:
+def check_algorithm(config: TrainConfig) -> None:
     settings, record = config.algorithm, config.algorithm.record
     if all(getattr(settings, kind) in parts for kind, parts in _READS.items()):
         _check_parts(config)
@@ -56,7 +56,7 @@ def check_algorithm(config: "TrainConfig") -> None:
         _check_memory_training(config)
 
 
-def _check_parts(config: "TrainConfig") -> None:
+def _check_parts(config: TrainConfig) -> None:
     """Advantages, losses and strategies can be swapped, but some need one another."""
     settings, record = config.algorithm, config.algorithm.record
     advantage, loss, strategy = settings.advantage, settings.loss, settings.sample_strategy
@@ -80,7 +80,7 @@ def _check_parts(config: "TrainConfig") -> None:
         raise UsageError(f"{record.name} plays its own episodes and would ignore `data`; sft, ilql and mix read it")
 
 
-def _check_options(settings: "AlgorithmConfig") -> None:
+def _check_options(settings: AlgorithmConfig) -> None:
     """Other libraries have `beta` and `epsilon` too, with other meanings."""
     unread = {key for parts in _READS.values() for keys in parts.values() for key in keys.split()}
     unread -= {key for kind, parts in _READS.items() for key in parts[getattr(settings, kind)].split()}
@@ -94,7 +94,7 @@ def _check_options(settings: "AlgorithmConfig") -> None:
         raise UsageError("algorithm.epsilon only guards a division; the ratio is clipped by clip_range_low and _high")
 
 
-def _check_play(config: "TrainConfig") -> None:
+def _check_play(config: TrainConfig) -> None:
     settings, interaction = config.algorithm, config.interaction
     if config.data is None and settings.sample_strategy == "mix":
         raise UsageError("mix needs `data`, a file of expert episodes or chats")
@@ -112,7 +112,7 @@ def _check_play(config: "TrainConfig") -> None:
         )
 
 
-def check_memory_playing(config: "RolloutConfig") -> None:
+def check_memory_playing(config: RolloutConfig) -> None:
     for key in "weaver_do_sample", "trigger_do_sample":
         # A live object with MemGen's `generate` has a memory of its own, and is passed these.
         if getattr(config.interaction, key) is not None and not config.memory and isinstance(config.model, str | Path):
@@ -121,7 +121,7 @@ def check_memory_playing(config: "RolloutConfig") -> None:
         raise UsageError("interaction.trigger_do_sample needs a trigger: set memory.trigger")
 
 
-def _check_memory_training(config: "TrainConfig") -> None:
+def _check_memory_training(config: TrainConfig) -> None:
     memory, algorithm, interaction = config.memory, config.algorithm, config.interaction
     assert memory
     if config.lora:

@@ -32,7 +32,7 @@ _SHOWN_IF_ANY = {
 class Observer:
     """Each method does nothing until it is overridden."""
 
-    def started(self, trainer: "Trainer") -> None:
+    def started(self, trainer: Trainer) -> None:
         """`learn` has its folder, and is about to take its first step."""
 
     def stepped(self, stats: dict[str, float], episodes: list[Episode]) -> None:
@@ -54,7 +54,7 @@ class Printer(Observer):
     def write(self, line: str) -> None:
         print(printable(line), flush=True)
 
-    def started(self, trainer: "Trainer") -> None:
+    def started(self, trainer: Trainer) -> None:
         self._steps = trainer.config.steps
         self.history: list[dict[str, float]] = trainer.folder.lines("metrics.jsonl")
         self._diagnosed: set[str] = set()

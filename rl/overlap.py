@@ -24,7 +24,7 @@ class RoundsAhead(Rounds):
 
     overlaps = True
 
-    def __init__(self, trainer: "Trainer") -> None:
+    def __init__(self, trainer: Trainer) -> None:
         super().__init__(trainer)
         self._playing: dict[int, futures.Future[list[Episode]]] = {}
         """This rank's part of each round, by its first task."""

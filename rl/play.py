@@ -1,7 +1,6 @@
 """From settings to episodes: what `train`, `rollout` and `eval` share. A `Player` is built before any model loads."""
 
 import contextlib
-import inspect
 import math
 import numbers
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -9,6 +8,7 @@ from typing import Any
 
 from ..agents.api import ApiAgent, is_api
 from ..envs import EnvPool, TaskEnv, UsageError, load_object, load_tasks, one_turn
+from ..envs.signatures import signature_of
 from ..envs.tasks import hold_out
 from ..interactions import Episode, EpisodeWriter, InteractionConfig, InteractionManager
 from ..interactions.episode import in_order
@@ -152,7 +152,7 @@ def call_with_text(function: TextFunction, episodes: Sequence[Episode], agent: A
     samples = [prompt + separator + output for prompt, output in zip(prompts, outputs, strict=True)]
     rows = [episode.task if isinstance(episode.task, Mapping) else {} for episode in episodes]
     columns: Any = {key: [row.get(key) for row in rows] for key in {key for row in rows for key in row} - {"prompt"}}
-    if "tokenizer" in inspect.signature(function).parameters:
+    if "tokenizer" in signature_of(function).parameters:
         columns["tokenizer"] = getattr(agent, "tokenizer", None)
     return function(**columns | {"samples": samples, "prompts": prompts, "outputs": outputs})
 

@@ -9,7 +9,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,8 +17,6 @@ from torch import Tensor
 
 from .config import TrainConfig
 from .run_folder import RunFolder
-
-T = TypeVar("T")
 
 
 class Ranks:
@@ -28,7 +26,7 @@ class Ranks:
         self.index, self.count, self.leads = index, count, index == 0
 
     @classmethod
-    def joined(cls, device: str) -> "Ranks":
+    def joined(cls, device: str) -> Ranks:
         """Meet the other ranks, and make this one's GPU the current device."""
         if "LOCAL_RANK" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
             return cls()
@@ -50,7 +48,7 @@ class Ranks:
             return folder if self.leads else _Unchanging(config.model_copy(update={"output_dir": path}), **hooks)
         return folder
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every rank's value, in their order."""
         values: list[Any] = [value] * self.count
         if self.count > 1:
@@ -58,7 +56,7 @@ class Ranks:
                 dist.all_gather_object(values, value)
         return values
 
-    def first(self, work: Callable[[], T]) -> T:
+    def first[T](self, work: Callable[[], T]) -> T:
         """What `work` returns on the first rank, which alone calls it."""
         result: Any = work() if self.leads else None
         return self.gather(result)[0]

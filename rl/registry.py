@@ -2,16 +2,13 @@
 
 import importlib
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar, overload
+from typing import Any, overload
 
 from ..envs import UsageError
 from ..envs.loading import suggestion
 
-Part = TypeVar("Part")
-Given = TypeVar("Given", bound=Callable[..., Any])
 
-
-class Registry(Generic[Part]):
+class Registry[Part]:
     """Parts of one kind by lower-case name. The built-in ones are imported on first use, since most need torch."""
 
     def __init__(self, kind: str, builtins: str) -> None:
@@ -29,9 +26,9 @@ class Registry(Generic[Part]):
         self._parts[name.lower()] = part
 
     @overload
-    def register(self, name: str) -> Callable[[Given], Given]: ...
+    def register[Given: Callable[..., Any]](self, name: str) -> Callable[[Given], Given]: ...
     @overload
-    def register(self, name: Given) -> Given: ...
+    def register[Given: Callable[..., Any]](self, name: Given) -> Given: ...
     def register(self, name: Any) -> Any:
         """A decorator, bare or given a name. Bare, it takes the name of the function or class."""
 

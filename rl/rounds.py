@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from .trainer import Trainer
 
 
-def rounds_for(trainer: "Trainer") -> "Rounds":
+def rounds_for(trainer: Trainer) -> Rounds:
     """Built before the model loads, so that a bad buffer is refused at once."""
     config = trainer.config
     if config.mode in ("explore", "bench"):
@@ -44,7 +44,7 @@ class Rounds:
     overlaps = False
     """Whether its actor plays during updates."""
 
-    def __init__(self, trainer: "Trainer") -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.config, self.ranks = trainer, trainer.config, trainer.ranks
         self.replay = Replay(self.config.buffer)
         self._actor: Actor | None = None

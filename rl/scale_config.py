@@ -55,14 +55,14 @@ class BufferConfig(Settings):
         return self.source is not None and "://" not in self.source
 
 
-def check_backend(config: "RolloutConfig") -> None:
+def check_backend(config: RolloutConfig) -> None:
     if not is_api(config.model) and (config.base_url or config.api_key_env):
         raise UsageError("base_url and api_key_env are for a model named openai:NAME; vLLM servers are vllm.urls")
     if config.backend == "vllm" and (is_api(config.model) or config.memory):
         raise UsageError("backend vllm serves a model's own weights, so it excludes openai:NAME and [memory]")
 
 
-def check_scale(config: "TrainConfig") -> None:
+def check_scale(config: TrainConfig) -> None:
     """Raise `UsageError` for settings that contradict each other."""
     plays, buffer = config.algorithm.record.schema == "experience", config.buffer
     if is_api(config.model):

@@ -29,7 +29,7 @@ class Moments:
     def std(self) -> float:
         return math.sqrt(self.squares / (self.count - 1)) if self.count > 1 else 1.0
 
-    def including(self, scores: Tensor) -> "Moments":
+    def including(self, scores: Tensor) -> Moments:
         count, mean = self.count + len(scores), float(scores.mean())
         shift = mean - self.mean
         squares = self.squares + float(((scores - mean) ** 2).sum()) + shift**2 * self.count * len(scores) / count

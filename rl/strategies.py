@@ -38,7 +38,7 @@ class Sample(NamedTuple):
 class SampleStrategy:
     """After any warm-up: fresh episodes for an algorithm that plays, and the next rows of `data` for any other."""
 
-    def __init__(self, trainer: "Trainer") -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.config = trainer, trainer.config
         settings, seed = self.config.algorithm, self.config.seed
         self.plays = settings.record.schema == "experience"

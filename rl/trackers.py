@@ -34,7 +34,7 @@ class TensorBoard(Tracker):
         require("tensorboard", "tensorboard")
         self._writer = None
 
-    def started(self, trainer: "Trainer") -> None:
+    def started(self, trainer: Trainer) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         # A resumed run plays the steps after its checkpoint again, so what was logged of them is withdrawn.
@@ -59,7 +59,7 @@ class WandB(Tracker):
     def __init__(self) -> None:
         self._wandb, self._run = require("wandb", "wandb"), None
 
-    def started(self, trainer: "Trainer") -> None:
+    def started(self, trainer: Trainer) -> None:
         folder = trainer.folder.path.resolve()
         # The id is kept with the run, so that a resumed run goes on with the same curves.
         if not (kept := folder / "wandb-id.txt").exists():

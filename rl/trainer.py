@@ -106,7 +106,7 @@ class Trainer:
         self,
         log_fn: Callable[[Stats], Any] | None = None,
         save_fn: Callable[[dict[str, Any]], Any] | None = None,
-        eval_fn: Callable[["Trainer"], Any] | None = None,
+        eval_fn: Callable[[Trainer], Any] | None = None,
     ) -> list[Stats]:
         """Train until `config.steps`, leave the weights in `model/`, and return every step's metrics.
 
@@ -275,7 +275,7 @@ class Trainer:
         }
         return {label: text for label, text in lines.items() if text}
 
-    def _evaluate_if_due(self, eval_fn: Callable[["Trainer"], Any] | None) -> Stats:
+    def _evaluate_if_due(self, eval_fn: Callable[[Trainer], Any] | None) -> Stats:
         step, interval = self.progress.step, self.config.eval_interval
         if not interval or (step % interval and step < self.config.steps):
             return {}

@@ -64,7 +64,7 @@ def project(tmp_path, model, monkeypatch):
 def test_a_reader_can_follow_the_page(page):
     text = page.read_text()
     if '"python",' in text and not shutil.which("bwrap"):
-        pytest.skip("the page's Python tool needs bubblewrap")
+        pytest.skip("the page's Python tool needs the system package bubblewrap")
     if "train.parquet" in text:
         import pandas
 

@@ -268,7 +268,7 @@ class LaneAttention:
         spare = np.full(ROWS + AHEAD, before[0])  # which the last chunk reads, and masks
         self._paths = torch.from_numpy(np.concatenate([*(run.slots for _, run in ordered), spare], dtype=np.int64))
 
-    def only(self, rows: Tensor) -> "LaneAttention":
+    def only(self, rows: Tensor) -> LaneAttention:
         """The plan for the queries at some `rows`, which are distinct and in order."""
         tokens, wanted, twin = self._tokens.numpy(), rows.numpy(), copy.copy(self)
         kept = np.flatnonzero(np.isin(tokens[:, _ROW], wanted))

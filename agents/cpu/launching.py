@@ -108,7 +108,7 @@ def _replay(jobs: np.ndarray, addresses: np.ndarray, threads: int) -> None:
 
 
 class _Thread(threading.local):
-    tape: "Tape | None" = None
+    tape: Tape | None = None
 
 
 _thread = _Thread()

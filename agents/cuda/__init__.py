@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from .path import Kernels
 
 
-def kernels_for(network: Network) -> "Kernels | None":
+def kernels_for(network: Network) -> Kernels | None:
     """The kernels, if they run here and pass their check. `TURNGYM_KERNELS=0` keeps to the portable code."""
     if network.device.type != "cuda" or os.environ.get("TURNGYM_KERNELS") == "0":
         return None

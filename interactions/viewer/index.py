@@ -182,6 +182,6 @@ def _entry(line: bytes) -> tuple[int, int, str, float | None, str, bytes] | None
             env, end = (record[key].encode(errors="replace").decode() for key in ("env", "end"))
             searched = _folded("\n".join(dict.fromkeys(filter(None, said))))
             return step, group, env, None if reward is None else float(reward), end, searched
-        except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
+        except ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError:
             continue
     return None

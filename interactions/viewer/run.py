@@ -121,7 +121,7 @@ class Run:
         for line in path.read_bytes().split(b"\n") if self._holds(path) else ():
             try:
                 records += [_parse(line)] if wanted in line else []
-            except (ValueError, RecursionError):
+            except ValueError, RecursionError:
                 continue
         return [record for record in records if isinstance(record, dict)]
 

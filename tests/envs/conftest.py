@@ -8,4 +8,4 @@ import pytest
 def bubblewrap():
     """Skips on a developer's machine without the sandbox, but never in CI."""
     if not shutil.which("bwrap") and not os.environ.get("CI"):
-        pytest.skip("bubblewrap is not installed")
+        pytest.skip("needs the system package bubblewrap")

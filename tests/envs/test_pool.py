@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import ctypes
 import gc
 import random
 import sqlite3
@@ -145,23 +146,19 @@ def test_an_environment_that_hangs_costs_one_episode_and_stops_computing(action)
 
 
 def test_a_thread_that_cannot_be_stopped_ends_the_run_and_names_process_isolation():
-    released = threading.Event()
+    libc, lock = ctypes.CDLL(None), ctypes.pointer(ctypes.c_int())
+    libc.pthread_spin_init(lock, 0)
+    libc.pthread_spin_lock(lock)
 
     class Stubborn(Echo):
         def step(self, action):
-            while not released.is_set():
-                try:
-                    for _ in range(10**9):
-                        if released.is_set():
-                            break
-                except BaseException:
-                    continue
+            libc.pthread_spin_lock(lock)  # It computes in C, where no exception can reach it.
 
     try:
         with EnvPool(Stubborn) as pool:
             [error] = play_all(pool, [["a"]], timeout=0.1)
     finally:
-        released.set()
+        libc.pthread_spin_unlock(lock)
     assert isinstance(error, UsageError) and "'process'" in str(error)
 
 

@@ -59,7 +59,8 @@ def test_time_memory_disk_output_and_processes_are_limited(bubblewrap):
     assert "No space left" in python("with open('big', 'wb') as f:\n for _ in range(80): f.write(bytes(2**20))")
     assert python("while True: print('é', end='')") == "é" * 300 + "\n[output cut at 300 characters]"
     assert "OSError" in python("import os; os.fork()")
-    assert "OSError" in python("import os; os.memfd_create('outside the limit')")
+    # Through libc, since some builds of Python lack `os.memfd_create`.
+    assert python("import ctypes; ctypes.CDLL(None).memfd_create(b'outside the limit', 0)") == "-1"
     assert set(psutil.Process().children(recursive=True)) <= before
 
 

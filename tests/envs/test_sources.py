@@ -98,7 +98,7 @@ def test_a_mistake_is_named_before_any_instance_is_made(tmp_path, env, env_args,
 
 
 def test_a_missing_extra_gives_its_install_line():
-    with pytest.raises(UsageError, match=r"pip install 'turngym\[search\]'"):
+    with pytest.raises(UsageError, match=r"pip install 'bm25s>=[\d.]+'$"):
         require("no_such_module", "search")
 
 

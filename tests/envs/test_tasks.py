@@ -67,7 +67,7 @@ def test_a_mostly_empty_column_is_kept(tmp_path):
         ("a.jsonl", JSONL + '\n{"prompt": \n', "line 4, column 12"),
         ("a.jsonl", JSONL + "[1]", "line 3: each line must be one JSON object"),
         ("a.jsonl", "\n", "has no rows"),
-        ("a.json", '[\n{"a": 1},\n]', "line 3"),
+        ("a.json", '[\n{"a": 1},\n]', "line 2, column 9: Illegal trailing comma"),
         ("a.json", '{"train": []}', "a list of tasks"),
         ("a.csv", CSV + "What is 1,000 + 1?,1001\n", "line 5: 3 cells under a header of 2"),
         ("a.csv", "prompt,answer\na,b,c\nd,e,f\ng,h,i\n", "line 2: 3 cells under a header of 2"),

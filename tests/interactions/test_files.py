@@ -111,7 +111,7 @@ def test_a_writer_drops_no_last_line_but_an_unfinished_one_of_its_own(episode, t
         (lambda line: f"{line}\r{line}", "Extra data"),
         (lambda line: line[:50] + "\n", "column"),
         (lambda line: "a,b", "Expecting value"),
-        (lambda line: "[" * 100_000, "recursion"),
+        (lambda line: "[" * 100_000, "nested too deeply"),
     ],
 )
 def test_what_is_not_an_episode_is_refused_with_its_line_and_cause(episode, tmp_path, change, cause):

@@ -22,7 +22,7 @@ CALL = '<think>\nSums.\n</think>\n\n<tool_call>\n{"name": "add", "arguments": {"
 def browser():
     chromium = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
     if not chromium and not os.environ.get("CI"):
-        pytest.skip("Chromium is not installed")
+        pytest.skip("needs the system package chromium")
     with sync_playwright() as playwright:
         expect.set_options(timeout=30_000)
         # It can reach loopback, and nothing else.

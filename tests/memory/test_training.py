@@ -54,7 +54,7 @@ def test_a_training_moves_only_its_part_and_resumes_as_if_it_never_stopped(tmp_p
     assert all(
         any(piece in key for key in moved) for piece in ("lora_A", "lora_B", "ward" if "weaver" in name else "head")
     )
-    assert all(map(torch.equal, reasoner, whole.agent.model.parameters()))
+    assert all(map(torch.equal, reasoner, whole.agent.model.parameters(), strict=True))
     assert all(line["logprob_gap"] < 1e-5 for line in metrics if "grpo" in name)
 
     run("cut", 2).learn()

@@ -149,5 +149,5 @@ def test_wandb_reads_back_the_metrics_offline(tmp_path, monkeypatch):
 
 def test_a_missing_tracker_is_named_before_the_model_loads(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    with pytest.raises(UsageError, match=r"pip install 'turngym\[wandb\]'"):
+    with pytest.raises(UsageError, match=r"pip install 'wandb>=[\d.]+'"):
         training.trainer(tmp_path, model="./absent", trackers=["wandb"])

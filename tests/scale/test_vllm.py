@@ -274,7 +274,7 @@ def test_a_rollout_starts_a_server_on_the_named_model(tmp_path):
 
 def test_a_missing_vllm_and_a_missing_server_are_named(tmp_path):
     model = scaling.model_folder(tmp_path / "model")
-    with pytest.raises(UsageError, match="pip install vllm"):
+    with pytest.raises(UsageError, match="pip install 'vllm>="):
         trainer(model, tmp_path / "a", {"python": os.devnull + "/python"}, **SHORT).learn()
     with socket.socket() as unused, pytest.raises(ConnectionError, match="is down"):
         unused.bind(("127.0.0.1", 0))
