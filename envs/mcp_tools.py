@@ -79,16 +79,15 @@ class McpServer:
             try:
                 result = await self._while_connected(self._session.call_tool(tool, arguments))
             except Exception as error:
-                refusal: Any = getattr(error, "error", None)
-                if isinstance(error, self._mcp.McpError) and refusal.code != self._mcp.types.CONNECTION_CLOSED:
-                    raise ValueError(refusal.message) from None
+                if type(error) is self._mcp.MCPError:  # Its subclasses are for a lost connection or session.
+                    raise ValueError(str(error)) from None
                 # The model is not to blame, so it must not learn from this episode.
                 self._broken = True
                 raise EnvError(f"the MCP server {self._where} has gone away: {error!r}") from None
             text = "\n".join(
                 getattr(getattr(part, "resource", part), "text", f"[{part.type}]") for part in result.content
             )
-            if result.isError:
+            if result.is_error:
                 raise ValueError(text)
             return text
 
@@ -109,13 +108,11 @@ class McpServer:
         """Keep the session open until cancelled. The library wants one task to both enter and leave it."""
         self._holder: Any = asyncio.current_task()
         async with contextlib.AsyncExitStack() as stack:
-            streams = await stack.enter_async_context(await self._transport(stack))
-            self._session = await stack.enter_async_context(self._mcp.ClientSession(*streams[:2]))
-            await self._session.initialize()
+            self._session = await stack.enter_async_context(self._mcp.Client(await self._transport(stack)))
             tools, cursor = [], None
             while cursor or not tools:
-                page = await self._session.list_tools(cursor)
-                tools, cursor = tools + page.tools, page.nextCursor
+                page = await self._session.list_tools(cursor=cursor)
+                tools, cursor = tools + page.tools, page.next_cursor
                 if not (tools or cursor):
                     raise ValueError("it has no tools")
             self._listed.set_result(tools)

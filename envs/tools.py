@@ -170,7 +170,7 @@ class ToolEnv(TaskEnv):
         if "mcp" in options:
             check_arguments(McpServer, options, "an MCP server")
             self._servers.append(server := McpServer.acquire(**options))
-            return [Tool(t.name, t.description or "", t.inputSchema, server.caller(t.name)) for t in server.tools]
+            return [Tool(t.name, t.description or "", t.input_schema, server.caller(t.name)) for t in server.tools]
         name = options.pop("name", None)
         if isinstance(name, Tool):
             return [name]

@@ -125,8 +125,8 @@ def test_a_mistake_in_the_tools_is_named_before_the_run(tools, message):
 
 SERVER = '''
 import os, sys
-from mcp.server.fastmcp import FastMCP
-server = FastMCP(log_level="CRITICAL", port=int(sys.argv[-1]) if sys.argv[1:] else 0)
+from mcp.server import MCPServer
+server = MCPServer(log_level="CRITICAL")
 @server.tool()
 def double(n: int) -> int:
     """Double a number."""
@@ -135,7 +135,7 @@ def double(n: int) -> int:
 def about() -> str: return f"{os.getpid()} {os.environ.get('GIVEN')} {os.environ.get('SECRET')}"
 @server.tool()
 def crash() -> str: os._exit(1)
-server.run("streamable-http" if sys.argv[1:] else "stdio")
+server.run("streamable-http", port=int(sys.argv[1])) if sys.argv[1:] else server.run()
 '''
 
 
