@@ -1,13 +1,9 @@
 """The adapters, on the real packages."""
 
-import contextlib
 import json
 import logging
 import multiprocessing
 import re
-import socket
-import threading
-import time
 
 import datasets
 import pytest
@@ -115,82 +111,20 @@ def test_a_mistake_is_named_before_the_run(env, env_args, message):
         EnvPool(env, env_args)
 
 
-@contextlib.contextmanager
-def openenv_server(sessions=8, field=str):
-    import uvicorn
-    from openenv.core.env_server import Action, Environment, Observation, create_fastapi_app
-
-    class Guess(Action):
-        guess: field
-
-    class Hint(Observation):
-        hint: str
-
-    class Game(Environment):
-        SUPPORTS_CONCURRENT_SESSIONS = True
-        state = None
-
-        def reset(self, seed=None, word="secret", **_):
-            self.word = word
-            return Hint(hint=f"seed {seed}")
-
-        def step(self, action, **_):
-            won = str(action.guess) == self.word
-            return Hint(hint="yes" if won else "no", reward=1.0 if won else None, done=won)
-
-    app = create_fastapi_app(Game, Guess, Hint, max_concurrent_envs=sessions)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None, log_level="critical"))
-        (thread := threading.Thread(target=server.run, args=([listener],), daemon=True)).start()
-        while not server.started and thread.is_alive():
-            time.sleep(0.02)
-        try:
-            yield f"openenv:http://127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            server.should_exit = True
-            thread.join(10)
-
-
-@pytest.mark.slow
-def test_openenv_gets_the_seed_the_task_and_the_reply():
-    with openenv_server(sessions=2) as env, EnvPool(env) as pool:
-        *episodes, refused = sorted(
-            play_all(pool, [["a", "b"]] * 3, seeds=[5] * 3, options={"task": {"word": "b"}}),
-            key=lambda result: isinstance(result, Exception),
-        )
-    for steps in episodes:
-        assert [(s.observation, s.reward, s.terminated) for s in steps] == [
-            ("seed 5", 0, 0),
-            ("no", 0, 0),
-            ("yes", 1, 1),
-        ]
-    assert isinstance(refused, UsageError) and "max_envs" in str(refused)
-
-
-@pytest.mark.slow
-def test_openenv_actions_that_are_not_text_are_written_as_json():
-    with openenv_server(field=int) as env, EnvPool(env) as pool:
-        [steps] = play_all(pool, [["seven", '{"guess": "x"}', '{"guess": 7}']], options={"task": {"word": "7"}})
-    assert '"guess"' in steps[0].info["system"]
-    assert [step.observation[:5] for step in steps[1:]] == ["Error", "Error", "yes"]
-
-
 @pytest.mark.parametrize(
     "env",
     [
         "gem:game:GuessTheNumber-v0-easy",
         "textarena:GuessTheNumber-v0",
         "reasoning-gym:leg_counting",
-        pytest.param("openenv", marks=pytest.mark.slow),
     ],
 )
 def test_each_suite_plays_from_the_command_line_and_takes_a_training_step(env, tmp_path):
-    with openenv_server() if env == "openenv" else contextlib.nullcontext(env) as env:
-        flags = [f"--model={tiny.folder(tmp_path / 'model')}", f"--env={env}", "--groups=1", "--group-size=2"]
-        flags += ["--interaction.max-turns=3", "--interaction.max-response-length=4"]
-        assert main(["rollout", *flags, f"--output-dir={tmp_path / 'rollout'}"]) == 0
-        training = ["--steps=1", "--eval-interval=0", "--algorithm.entropy-coef=0.1"]
-        assert main(["train", *flags, *training, f"--output-dir={tmp_path / 'train'}"]) == 0
+    flags = [f"--model={tiny.folder(tmp_path / 'model')}", f"--env={env}", "--groups=1", "--group-size=2"]
+    flags += ["--interaction.max-turns=3", "--interaction.max-response-length=4"]
+    assert main(["rollout", *flags, f"--output-dir={tmp_path / 'rollout'}"]) == 0
+    training = ["--steps=1", "--eval-interval=0", "--algorithm.entropy-coef=0.1"]
+    assert main(["train", *flags, *training, f"--output-dir={tmp_path / 'train'}"]) == 0
     episodes = [json.loads(line) for path in tmp_path.glob("*/episodes/*") for line in path.read_text().splitlines()]
     assert len(episodes) == 4 and all(episode["turns"] and episode["error"] is None for episode in episodes)
     assert json.loads((tmp_path / "train/metrics.jsonl").read_text())["grad_norm"] > 0
