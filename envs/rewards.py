@@ -11,7 +11,7 @@ from typing import Any
 
 from .bounded import bounded
 from .errors import UsageError
-from .judge import judge
+from .judge import judge, judge_api
 from .loading import check_arguments, load_object, name_of, require, suggestion
 
 _NUMBER = re.compile(
@@ -126,4 +126,6 @@ def load_reward(reward: Any) -> functools.partial[Any]:
     if not callable(function) or inspect.isclass(function):
         raise UsageError(f"the reward {name_of(name)} must be a function of (reply, task)")
     check_arguments(function, options, f"the reward {name_of(name)} is called with (reply, task)", positional=2)
+    if function is judge:
+        judge_api(**options)
     return functools.partial(function, **options)

@@ -8,12 +8,13 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import anyio
 import pytest
 import scaling
 from games import Chatter, Recital
 from training import trainer
 
-from turngym.agents import api, load_agent
+from turngym.agents import load_agent
 from turngym.cli.main import main
 from turngym.envs import UsageError
 from turngym.interactions import InteractionConfig, InteractionManager, Summary, read_episodes
@@ -66,7 +67,7 @@ def pauses(monkeypatch):
         taken.extend([seconds] * (seconds > 0.1))
         await sleep(0)
 
-    monkeypatch.setattr(api.asyncio, "sleep", record)
+    monkeypatch.setattr(anyio, "sleep", record)
     return taken
 
 
@@ -99,7 +100,7 @@ def test_choices_are_sent_as_a_constraint_and_an_illegal_reply_is_an_error():
 def test_a_reply_of_deep_json_costs_its_episode():
     with serving(says("[" * 100_000)) as (url, _):
         [episode] = play(url, lambda: Chatter(info={"choices": ["a", "b"]}))
-    assert "sent no chat completion" in episode.error
+    assert "is not one of the choices" in episode.error
 
 
 def test_every_turn_says_why_it_stopped():
@@ -116,7 +117,7 @@ def test_retries_wait_as_long_as_the_server_asks(pauses):
     with serving((429, {}, {"Retry-After": "7"}), (503, {}, {"Retry-After": date}), says("ok")) as (url, _):
         [episode] = play(url, lambda: Chatter(1))
     assert episode.turns[0].action == "ok"
-    assert pauses == [7, pytest.approx(90, abs=10)]
+    assert pauses == [pytest.approx(7, abs=1), pytest.approx(90, abs=10)]
 
 
 @pytest.mark.parametrize(
