@@ -1,0 +1,208 @@
+"""The one place that knows what a secret is, and takes it out of what is stored, shown or sent on.
+
+A process learns its secrets from its environment variables and its settings. `hide` takes out only those, so it is
+safe for text that a model plays or trains on. `scrub` is for errors, and also takes out what has a credential's form.
+"""
+
+import json
+import os
+import re
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+from urllib.parse import quote, quote_plus, unquote
+
+HIDDEN = "[hidden]"
+ROW_KEYS = frozenset({"tasks", "eval_tasks", "data", "sft_warmup_dataset"})
+"""The settings that hold rows. A column of those is data, whatever its name."""
+VARIABLE = re.compile(r"\$\{env:(\w+)\}")
+
+_ALWAYS = (
+    r"(?:pass(?:word|wd|phrase)|api[_-]?keys?|(?:access|secret|private|subscription)[_-]?key|authorization"
+    r"|(?:access|auth|api|bearer|refresh|hf)[_-]?token|(?:client|api|app)[_-]?secret)"
+)
+"""Endings of names that hold a secret whatever its value."""
+_OFTEN = r"(?:key|token|secret|auth|credentials?|cookie|signature|(?<![a-z])(?:sig|pass|pat)|(?<=[_-])pwd)"
+"""Those that as often name something else, such as `answer_key`, `pad_token` or a game's `secret`."""
+_IS_ALWAYS, _IS_OFTEN = (re.compile(rf"{endings}\Z", re.IGNORECASE) for endings in (_ALWAYS, _OFTEN))
+_VALUE = r"""[^\s"'`&,;<>(){}\[\]]"""
+_FORMS = [
+    re.compile(form, re.IGNORECASE)
+    for form in (
+        r"""://[^\s/:"']{0,256}:(?P<secret>[^\s/"']{1,1024})@""",
+        r"""://(?P<secret>[^\s/:@"']{16,1024})@""",
+        rf"[?&][\w-]{{0,40}}{_OFTEN}=(?P<secret>{_VALUE}{{8,}})",
+        rf"""(?<!\S)--(?:[\w.-]{{0,40}}[_.-])?{_ALWAYS}(?: +|=)(?P<q>["'])(?P<secret>[^"'\n]{{1,1024}})(?P=q)""",
+        rf"""(?<!\S)--(?:[\w.-]{{0,40}}[_.-])?{_ALWAYS}(?: +|=)(?P<secret>[^\s"'-]\S*)""",
+        rf"""(?<!\S)--[\w.-]{{0,40}}{_OFTEN}(?: +|=)["']?(?P<random>{_VALUE}+)""",
+        rf"{_ALWAYS}=(?P<secret>{_VALUE}+)",
+        rf"""{_ALWAYS}["']? ?[:=] ?\[?b?["']?(?P<random>{_VALUE}+)""",
+        rf"\b(?:Bearer|Basic) (?P<random>{_VALUE}+)",
+        r"(?<![\w-])(?P<random>(?-i:(?:sk|xai|tvly|glpat|xox[bp])-|(?:hf|gsk|gh[pos]|github_pat)_|AIza)[\w-]{16,})",
+    )
+]
+"""Credentials within text. A group named `random` counts only if it does not read as words."""
+_WORD = re.compile(r"(?:[A-Z]{1,20}|[A-Za-z][a-z]{0,19}(?:[A-Z][a-z]{2,19})*)\d{0,2}|\d{1,4}[A-Za-z]?")
+_TOO_COMMON = re.compile(r"(?s).{0,5}|[A-Za-z][a-z]{0,15}|[A-Z]{0,8}|[\d.]{0,11}|[<\[].*[>\]]")
+"""Hiding such a password everywhere would spoil ordinary text, as would `postgres` or `<|endoftext|>`."""
+
+
+class _Known:
+    """Each spelling of this process's secrets, the longest first, and what stands in its place."""
+
+    def __init__(self) -> None:
+        self._spellings: dict[str, str] = {}
+        self._variables: dict[str, str] = {}
+        self._adding = threading.Lock()
+
+    def add(self, secret: str) -> None:
+        if not _TOO_COMMON.fullmatch(secret := secret.strip()) and not _is_path(secret):
+            raw = secret.encode(errors="replace")
+            spellings = (
+                secret,
+                quote(raw),
+                quote(raw, ""),
+                quote_plus(raw),
+                json.dumps(secret)[1:-1],
+                repr(secret)[1:-1],
+            )
+            self.replace(dict.fromkeys(spellings, HIDDEN))
+
+    def replace(self, spellings: dict[str, str]) -> None:
+        with self._adding:  # Readers take no lock, so the table is replaced and never changed.
+            self._spellings = dict(sorted((self._spellings | spellings).items(), key=lambda item: -len(item[0])))
+
+    def read_variables(self) -> None:
+        variables = dict(os.environ)
+        for name, value in variables.items() - self._variables.items():
+            if _IS_ALWAYS.search(name) or _IS_OFTEN.search(name):
+                self.add(value)
+            _learn_forms(value)
+        self._variables = variables
+
+    def spellings(self) -> dict[str, str]:
+        if len(os.environ) != len(self._variables):  # Reading them all would take longer than many steps.
+            self.read_variables()
+        return self._spellings
+
+
+_known = _Known()
+
+
+def remember(settings: Any) -> None:
+    """Learn the secrets in settings, or in arguments, and in the environment variables as they are now."""
+    _known.read_variables()
+    _mapped(settings, _learn)
+
+
+def hide(value: Any) -> Any:
+    """Text, or plain data, without the secrets that this process knows. All else is exactly as it was."""
+    if not (spellings := _known.spellings()):
+        return value
+    if isinstance(value, str):
+        for spelling, replacement in spellings.items():
+            if spelling in value:
+                value = value.replace(spelling, replacement)
+        return value
+    if type(value) is dict:
+        return {key: hide(item) for key, item in value.items()}
+    return type(value)(map(hide, value)) if type(value) in (list, tuple) else value
+
+
+def hide_in_json(text: str) -> str:
+    """`hide` for compact JSON. Only its strings change, and it is parsed only if one has to."""
+    if any(json.dumps(spelling)[1:-1] in text for spelling in _known.spellings()):
+        return json.dumps(hide(json.loads(text)), separators=(",", ":"))
+    return text
+
+
+def scrub(text: str) -> str:
+    """An error without known secrets, passwords in addresses, keys in queries and flags, or bearer tokens."""
+    _known.read_variables()
+    return _without_forms(hide(text))
+
+
+def concealed(settings: Any) -> Any:
+    """Settings as they may be stored: with `HIDDEN` for each secret. The name of a variable stays."""
+
+    def conceal(key: str, value: Any) -> Any:
+        if _is_secret(key, value):
+            return HIDDEN
+        return _without_forms(hide(value)) if isinstance(value, str) else value
+
+    return _mapped(settings, conceal)
+
+
+def _mapped(value: Any, change: Callable[[str, Any], Any], key: str = "") -> Any:
+    """Settings with `change(key, value)` for each value. The items of a list have the list's key."""
+    if isinstance(value, Mapping):
+        return {name: _mapped(item, change, str(name)) for name, item in value.items()}
+    if type(value) in (list, tuple) and key not in ROW_KEYS:
+        # In a command, a flag names the word after it.
+        flags = [item if isinstance(item, str) and re.fullmatch(r"--[\w.-]+", item) else key for item in value]
+        return [_mapped(item, change, name) for name, item in zip([key, *flags], value, strict=False)]
+    return change(key, value)
+
+
+def _is_secret(key: str, value: Any) -> bool:
+    """Whether the whole of a setting's value is one."""
+    if type(value) not in (str, int) or value == "" or VARIABLE.search(text := str(value)) or _is_path(text):
+        return False
+    if _names_variable(key):  # A key is often pasted where its variable's name belongs.
+        return text not in os.environ and not re.fullmatch(r"[A-Z][A-Z0-9_]*|[a-z_]+", text)
+    if (key.startswith("--") and text.startswith("--")) or (text[0], text[-1]) == ("<", ">"):
+        return False
+    return bool(_IS_ALWAYS.search(key) or (isinstance(value, str) and _IS_OFTEN.search(key) and _is_random(text)))
+
+
+def _names_variable(key: str) -> bool:
+    return key.replace("-", "_").endswith(("key_env", "token_env", "password_env", "secret_env"))
+
+
+def _learn(key: str, value: Any) -> None:
+    if _is_secret(key, value):
+        _known.add(str(value))
+    if isinstance(value, str):
+        _learn_forms(value)
+        named = [value] if _names_variable(key) or key == "pass_env" else VARIABLE.findall(value)
+        for held in filter(None, map(os.environ.get, named)):
+            if _names_variable(key) or _IS_ALWAYS.search(key) or _is_random(held.strip()):
+                _known.add(held)
+
+
+def _learn_forms(text: str) -> None:
+    for form in _FORMS:
+        for match, group in _credentials(form, text):
+            _known.add(match[group])
+            _known.add(unquote(match[group]))
+            if _TOO_COMMON.fullmatch(match[group]):  # Then it is hidden only where it stands as it does here.
+                _known.replace({match[0]: _without_forms(match[0])})
+
+
+def _without_forms(text: str) -> str:
+    for form in _FORMS:
+        kept, start = [], 0
+        for match, group in _credentials(form, text):
+            kept.append(text[start : match.start(group)])
+            start = match.end(group)
+        text = HIDDEN.join([*kept, text[start:]])
+    return text
+
+
+def _credentials(form: re.Pattern[str], text: str) -> Iterator[tuple[re.Match[str], str]]:
+    group = "secret" if "secret" in form.groupindex else "random"
+    for match in form.finditer(text):
+        stands_in = match[group] in (HIDDEN, "$") or "${env:" in text[match.start() : match.end() + 5]
+        if not stands_in and (group == "secret" or _is_random(match[group])):
+            yield match, group
+
+
+def _is_random(text: str) -> bool:
+    """Whether `text` is one run of characters that does not read as words and short numbers."""
+    if len(text) < 8 or text.split() != [text]:
+        return False
+    return not all(map(_WORD.fullmatch, re.findall(r"[A-Za-z0-9]+", text)))
+
+
+def _is_path(text: str) -> bool:
+    return text.startswith(("/", "~", ".")) and os.path.exists(os.path.expanduser(text))
