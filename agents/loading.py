@@ -49,6 +49,8 @@ def load_agent(
     base_url: str | None = None,
     api_key_env: str | None = None,
     max_requests: int = 32,
+    reasoning_effort: str | None = None,
+    extra_body: dict[str, Any] | None = None,
 ) -> Any:
     """An agent from a hub name, a folder, a live model, any object with MemGen's `generate`, or "openai:NAME".
 
@@ -57,9 +59,10 @@ def load_agent(
     `pool_tokens` sets the size of its pool, which otherwise takes `memory_fraction` of the free memory.
     `memory` holds the settings of a latent memory, whose new weights come from `seed`; a saved one's folder needs none.
     An API is asked at `base_url`, `max_requests` at a time, with the key in the environment variable `api_key_env`.
+    Each request to it holds `reasoning_effort` and the fields of `extra_body`.
     """
     if is_api(model) and memory is None:
-        return ApiAgent(model, base_url, api_key_env, max_requests)
+        return ApiAgent(model, base_url, api_key_env, max_requests, reasoning_effort, extra_body)
     if not 0 < memory_fraction <= 1:
         raise UsageError(f"memory_fraction must be above 0 and at most 1, not {memory_fraction}")
     if (memory := memory_settings(model, memory)) is not None:
