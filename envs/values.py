@@ -7,6 +7,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from .redaction import hide
+
 _ATOMS = frozenset({str, int, float, bool, bytes, type(None)})
 # Control characters but tab and newline, lone surrogates, and the marks that reorder a line.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
@@ -72,5 +74,5 @@ def _plain(value: Any) -> Any:
 
 
 def printable(text: str) -> str:
-    """`text` with whatever could steer a terminal spelled out as an escape."""
-    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    """`text` without secrets, and with whatever could steer a terminal spelled out as an escape."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), hide(text))
