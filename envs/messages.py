@@ -79,7 +79,7 @@ def _message(given: Any) -> Message:
             raise ValueError(f"a message has `{key}`, and turngym reads only text")
     calls = objects_in(message.pop("tool_calls", None), "tool_calls")
     calls += objects_in(message.pop("function_call", None), "function_call")  # OpenAI's older form, as is the role
-    if not (calls or "content" in given):
+    if not (calls or "content" in message):
         raise ValueError(f"a message needs a `role` and `content`, unlike {reprlib.repr(given)}")
     message["role"] = "tool" if message["role"] == "function" else message["role"]
     message["content"] = content_text(message.get("content"))

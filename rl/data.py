@@ -64,7 +64,7 @@ class Dataset:
 
     def extend(self, source: Any) -> None:
         """Add the rows of a file, a folder of episode files, or a sequence. Failed episodes are left out."""
-        for name, rows in _parts(source):
+        for name, rows in parts_of(source):
             for index in range(len(rows)):
                 try:
                     reward = _examples(rows[index], self.schema)[0].reward
@@ -126,7 +126,7 @@ def _name(source: Any) -> str:
     return str(source) if isinstance(source, str | os.PathLike) else "the data"
 
 
-def _parts(source: Any) -> list[tuple[str, Sequence[Any]]]:
+def parts_of(source: Any) -> list[tuple[str, Sequence[Any]]]:
     if not isinstance(source, str | os.PathLike):
         return [(_name(source), load_tasks(source))]
     path = Path(source).expanduser()
