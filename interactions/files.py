@@ -1,5 +1,6 @@
 """Episode files: JSON Lines, an episode a line, each line whole before the next begins."""
 
+import contextlib
 import json
 import math
 import os
@@ -15,6 +16,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from ..agents import TokenSequence
 from ..envs import UsageError, to_json
+from ..envs.redaction import hide_in_json
 from .episode import Episode, Turn
 
 FORMAT = 1
@@ -27,8 +29,21 @@ def step_file(folder: Path, step: int) -> Path:
     return Path(folder).expanduser() / "episodes" / f"step-{step:06}.jsonl"
 
 
+def claim_step(folder: Path, step: int) -> bool:
+    """Make the file of `step`, unless it is there. Of several rollouts that try at once, only one can."""
+    file = step_file(folder, step)
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            file.touch(exist_ok=False)
+            return True
+    except OSError as error:
+        raise UsageError(f"cannot write episodes to {file}: {error.strerror}") from error
+    return False
+
+
 def to_line(episode: Episode) -> str:
-    """An episode as one line of JSON, without the line break."""
+    """An episode as one line of JSON, without the line break, and without any secret."""
     record = {"format": FORMAT} | {key: getattr(episode, key) for key in _EPISODE_KEYS}
     record["turns"] = [{key: getattr(turn, key) for key in _TURN_KEYS} for turn in episode.turns]
     record["sequences"] = [_sequence_record(sequence) for sequence in episode.sequences]
@@ -37,7 +52,7 @@ def to_line(episode: Episode) -> str:
         if type(choices) is type(before) in (list, tuple) and len(choices or ()) > _FEW_CHOICES and choices == before:
             turn["info"] = {key: value for key, value in turn["info"].items() if key != "choices"}
             turn["same_choices"] = True
-    return to_json(record, separators=(",", ":"))
+    return hide_in_json(to_json(record, separators=(",", ":")))
 
 
 def _sequence_record(sequence: TokenSequence) -> dict[str, Any]:

@@ -18,11 +18,12 @@ from pydantic import (
 )
 from pydantic.fields import FieldInfo
 
-from ..agents.connections import checked_address
 from ..agents.memory.config import MemoryConfig, memory_settings
 from ..agents.settings import explained
 from ..envs import Isolation, UsageError
+from ..envs.chat_api import checked_address
 from ..envs.loading import load_module
+from ..envs.redaction import remember
 from ..interactions.config import InteractionConfig, Settings
 from .algorithm_config import AlgorithmConfig as AlgorithmConfig
 from .algorithm_config import Rows
@@ -103,7 +104,7 @@ class RolloutConfig(Settings):
     env: Any = None
     """A gymnasium id, file.py:Class, module:Class, an http:// address, or SUITE:ID."""
     env_args: dict[str, Any] = Field(default={})
-    """Arguments for the environment's constructor."""
+    """Arguments for the environment's constructor. In a string, ${env:NAME} stands for an environment variable."""
     tasks: Rows = None
     """A file of rows. Each group gets one as options["task"]."""
     reward: Any = None
@@ -138,6 +139,10 @@ class RolloutConfig(Settings):
     """The environment variable that holds its key; OPENAI_API_KEY for OpenAI's own."""
     max_requests: int = Field(default=32, ge=1)
     """Most requests to it at a time."""
+    reasoning_effort: str | None = None
+    """How hard it reasons, such as low or high. Its hidden reasoning counts toward max_response_length."""
+    extra_body: dict[str, Any] = Field(default={})
+    """More fields for each request to it. An empty string takes a field out, such as a seed that it refuses."""
     backend: Literal["builtin", "vllm"] = "builtin"
     """What samples."""
     plugins: list[str] = Field(default=[])
@@ -148,6 +153,7 @@ class RolloutConfig(Settings):
     memory: MemoryConfig | None = None
 
     def __init__(self, **values: Any) -> None:
+        remember(values)
         plugins = values.get("plugins", [])
         for plugin in plugins if isinstance(plugins, list) else []:
             load_module(str(plugin))

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..envs import UsageError, load_tasks, name_of, plain_json
+from ..envs.redaction import HIDDEN, ROW_KEYS, concealed
 from ..envs.tasks import read_text
 from ..interactions.config import Settings
 from .config import AlgorithmConfig, RolloutConfig, TrainConfig
@@ -23,7 +24,6 @@ _PATH_KEYS = {"model", "tokenizer", "env", "tasks", "reward", "group_reward", "d
 _PATH_KEYS |= {"eval_tasks", "weights", "weaver_model", "trigger_model", "source"}
 _CODE_KEYS = {"reward", "tools", "name", "opponent", "describe", "parse"}
 """Where `file.py:name` is code to load, in `env_args` too."""
-_ROW_KEYS = {"tasks", "eval_tasks", "data", "sft_warmup_dataset"}
 _NAMED_TABLES = {"algorithm", "reward"}
 """Where a bare name is short for a table that holds only that `name`."""
 _OBJECT = "<Python object> "
@@ -81,16 +81,24 @@ def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def recorded(config: Settings) -> dict[str, Any]:
-    """The resolved settings as TOML can hold them. A Python object becomes its name, and rows their hash."""
-    return _with_paths(_plain(config), lambda name: Path(name).expanduser().resolve())
+    """The resolved settings as TOML can hold them. A Python object becomes its name, and rows their hash.
+
+    All that is stored or sent of settings comes from here, and holds no secret.
+    """
+    return _with_paths(concealed(_plain(config)), lambda name: Path(name).expanduser().resolve())
 
 
 def refuse_recorded_objects(values: Mapping[str, Any]) -> None:
-    """Settings that were recorded from Python cannot be run until their objects are given again."""
+    """Settings that were recorded cannot be run until their objects and secrets are given again."""
     for key, value in flattened(values).items():
-        is_rows = key.rpartition(".")[2] in _ROW_KEYS and not isinstance(value, str)
+        is_rows = key.rpartition(".")[2] in ROW_KEYS and not isinstance(value, str)
         if not is_rows and _OBJECT in str(value):
             raise UsageError(f"{key} was recorded from Python ({str(value).replace(_OBJECT, '')}); pass it again")
+        if not is_rows and HIDDEN in str(value):
+            raise UsageError(
+                f"{key} held a secret, which was not recorded; pass it again, best as '${{env:NAME}}', which names an "
+                "environment variable and is recorded"
+            )
 
 
 def _plain(value: Any, key: str = "") -> Any:
@@ -100,7 +108,7 @@ def _plain(value: Any, key: str = "") -> Any:
         return str(value)
     if type(value) in (str, int, float, bool):
         return value
-    if key in _ROW_KEYS:
+    if key in ROW_KEYS:
         rows = load_tasks(value)
         some = [rows[at] for at in range(0, len(rows), len(rows) // 64 + 1)]
         sample = json.dumps(some, default=_spelled, skipkeys=True)

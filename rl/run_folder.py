@@ -12,7 +12,7 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,22 +21,16 @@ import tomli_w
 
 from ..envs import UsageError
 from .config import TrainConfig
-from .config_files import flattened, recorded
+from .config_files import recorded
+from .identity import difference, identity_of
 from .saved_runs import FORMAT, checkpoints_in, numbered, record_of, require_same_split, step_of
 
 STATE = "state.json"
 OPTIMIZER = "optimizer.safetensors"
+KEEP = "keep"
+"""A checkpoint that holds a file of this name is never pruned."""
 METRICS, EVALUATIONS = "metrics.jsonl", "evaluations.jsonl"
 _CONTENTS = ("config.toml", METRICS, EVALUATIONS, "episodes", "advantages", "eval", "checkpoints", "model")
-
-FREE_KEYS = {
-    *("steps", "eval_interval", "save_interval", "keep_checkpoints", "output_dir", "device", "token_budget"),
-    *("memory_fraction", "env_isolation", "trackers", "max_envs"),
-    *("interaction.batch_size", "interaction.env_timeout", "interaction.reset_timeout"),
-    *("mode", "sync_interval", "sync_offset", "shard", "buffer.lease", "buffer.timeout"),
-    *("backend", "vllm.urls", "vllm.devices", "vllm.python", "vllm.args", "vllm.timeout"),
-}
-"""The settings that may change when a run resumes: they say how long and where it runs, not what it learns."""
 
 
 class RunFolder:
@@ -46,8 +40,7 @@ class RunFolder:
         self.config = config
         self._path = config.output_dir.expanduser() if config.output_dir else None
         self.settings = recorded(config)
-        flat = flattened(self.settings) | hooks
-        self.identity = {key: value for key, value in flat.items() if key not in FREE_KEYS}
+        self.identity = identity_of(self.settings) | hooks
         self._rows: int | None = record_of(self._path).get("rows")
         self._refuse_other_contents()
 
@@ -60,6 +53,11 @@ class RunFolder:
     def finished(self) -> bool:
         """Whether `model/` already holds the weights after `steps` steps, or more."""
         return record_of(self._path).get("finished", 0) >= self.config.steps and (self.path / "model").is_dir()
+
+    def difference(self, identity: Mapping[str, Any]) -> str | None:
+        """How an `identity` that was recorded for this folder differs from this run's, if it does."""
+        here = self.path.resolve()
+        return difference(identity, self.identity, record_of(here).get("folder", here), here)
 
     def checkpoints(self) -> list[Path]:
         """The complete ones, oldest first."""
@@ -119,12 +117,7 @@ class RunFolder:
     @contextlib.contextmanager
     def opened(self, step: int) -> Iterator[None]:
         """Hold the folder against other processes, as it was when `step` ended."""
-        make_folder(self.path)
-        try:
-            lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
-        except filelock.Timeout:
-            raise UsageError(f"another process is training in {self.path}") from None
-        with lock:
+        with _locked(self.path):
             self._refuse_other_contents()
             # A finished run whose checkpoints were deleted must not start again over its own results.
             saved = [*map(step_of, self.checkpoints())]
@@ -144,8 +137,8 @@ class RunFolder:
         make_folder(self.path)
         own = {"format": FORMAT, "folder": str(self.path.resolve()), "settings": self.identity, "rows": self._rows}
         record = record_of(self._path) | own | changes
-        _write(self.path / "run.json", json.dumps(record, indent=1))
-        _write(self.path / "config.toml", tomli_w.dumps(self.settings | {"output_dir": str(self.path.resolve())}))
+        write_whole(self.path / "run.json", json.dumps(record, indent=1))
+        write_whole(self.path / "config.toml", tomli_w.dumps(self.settings | {"output_dir": str(self.path.resolve())}))
 
     def checkpoint_path(self, step: int) -> Path:
         """Where the checkpoint of `step` goes. The logs are first put on disk, since it vouches for them."""
@@ -155,14 +148,15 @@ class RunFolder:
         return self.path / "checkpoints" / f"step-{step:06d}"
 
     def prune(self) -> None:
-        for path in set(self.checkpoints()[: -self.config.keep_checkpoints]) - {self.best_checkpoint()}:
+        scheduled = [path for path in self.checkpoints() if not (path / KEEP).exists()]
+        for path in set(scheduled[: -self.config.keep_checkpoints]) - {self.best_checkpoint()}:
             _remove(path)
 
     def publish(self) -> None:
         """Make `model/` the weights of the newest checkpoint, without a second copy where links are possible."""
         newest = self.checkpoints()[-1]
         with atomic_folder(self.path / "model") as folder:
-            ignore = shutil.ignore_patterns(STATE, OPTIMIZER.replace(".", "*."), "buffer")
+            ignore = shutil.ignore_patterns(STATE, KEEP, OPTIMIZER.replace(".", "*."), "buffer")
             shutil.copytree(newest, folder, ignore=ignore, copy_function=_link_or_copy, dirs_exist_ok=True)
         self.claim(finished=step_of(newest))
 
@@ -172,15 +166,8 @@ class RunFolder:
         if not (record := record_of(self._path)):
             require_unused(self._path)
         elif self.checkpoints() or self.lines(METRICS) or (self._path / "model").exists():
-            before, now = record.get("settings", {}), self.identity
-            there, here = record.get("folder", "."), self._path.resolve()
-            for key in sorted({*before, *now}):
-                old, new = before.get(key, "unset"), now.get(key, "unset")
-                # A project that has moved as a whole names the same files, as seen from the run.
-                if old != new and _seen_from(there, old) != _seen_from(here, new):
-                    raise UsageError(
-                        f"{self._path} holds a different run: its {key} is {old!r}, not {new!r}; set another output_dir"
-                    )
+            if how := self.difference(record.get("settings", {})):
+                raise UsageError(f"{self._path} holds a different run: {how}; set another output_dir")
 
     def _rewind(self, step: int) -> None:
         for pattern in "model*.partial", "vllm-*.partial", "checkpoints/*.partial":
@@ -189,7 +176,7 @@ class RunFolder:
         evaluations = [line for line in self.lines(EVALUATIONS) if 0 < step >= line["step"]]
         metrics = [line for line in self.lines(METRICS) if line["step"] <= step]
         for name, lines in (EVALUATIONS, evaluations), (METRICS, metrics):
-            _write(self.path / name, "".join(json.dumps(line) + "\n" for line in lines))
+            write_whole(self.path / name, "".join(json.dumps(line) + "\n" for line in lines))
         evaluated = {line["step"] for line in evaluations}
         stale = [file for file in self._logs("episodes") + self._logs("advantages") if step_of(file) > step]
         for file in stale + [file for file in self._logs("eval/**") if step_of(file) not in evaluated]:
@@ -210,8 +197,24 @@ def new_folder(label: str) -> Path:
     raise AssertionError
 
 
+@contextlib.contextmanager
+def fresh_folder(path: Path | None) -> Iterator[None]:
+    """Hold a folder that has no results yet against other processes, while it gets its own."""
+    with _locked(path.expanduser()) if path else contextlib.nullcontext():
+        require_unused(path)
+        yield
+
+
+def _locked(path: Path) -> contextlib.AbstractContextManager[Any]:
+    make_folder(path)
+    try:
+        return filelock.FileLock(path / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise UsageError(f"another process is training or playing in {path}; set another output_dir") from None
+
+
 def require_unused(path: Path | None) -> None:
-    for name in (name for name in _CONTENTS if path and (path / name).exists()):
+    for name in (name for name in _CONTENTS if path and (path.expanduser() / name).exists()):
         raise UsageError(f"{path} already has its own {name}, which would be overwritten; set another output_dir")
 
 
@@ -251,14 +254,6 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     _sync(path.parent)
 
 
-def _seen_from(folder: str | Path, value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _seen_from(folder, item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_seen_from(folder, item) for item in value]
-    return os.path.relpath(value, folder) if isinstance(value, str) and os.path.isabs(value) else value
-
-
 def _remove(folder: Path) -> None:
     """Renamed first, so that a half-deleted checkpoint is never taken for a whole one."""
     doomed = folder.with_name(folder.name + ".old.partial")
@@ -266,7 +261,8 @@ def _remove(folder: Path) -> None:
     shutil.rmtree(folder.rename(doomed))
 
 
-def _write(file: Path, text: str) -> None:
+def write_whole(file: Path, text: str) -> None:
+    """Replace a file, so that a kill leaves either its old text or its new."""
     temporary = file.with_name(file.name + ".tmp")
     temporary.write_text(text, encoding="utf-8")
     _sync(temporary)

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 from pydantic import AfterValidator, Field
 
 from ..agents.api import is_api
-from ..agents.connections import checked_address
 from ..envs import UsageError
+from ..envs.chat_api import checked_address
 from ..interactions.config import Settings
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class VllmConfig(Settings):
     python: str | None = None
     """The interpreter that has vLLM, if not the run's own."""
     args: str = ""
-    """Further arguments for the servers that are started, as on a command line."""
+    """Further arguments for the servers that are started, as on a command line. It may name ${env:NAME}."""
     timeout: float = Field(default=900, gt=0)
     """Seconds after which a server that has not answered counts as dead."""
 
@@ -56,8 +56,13 @@ class BufferConfig(Settings):
 
 
 def check_backend(config: RolloutConfig) -> None:
-    if not is_api(config.model) and (config.base_url or config.api_key_env):
-        raise UsageError("base_url and api_key_env are for a model named openai:NAME; vLLM servers are vllm.urls")
+    if not is_api(config.model) and any(
+        (config.base_url, config.api_key_env, config.reasoning_effort, config.extra_body)
+    ):
+        raise UsageError(
+            "base_url, api_key_env, reasoning_effort and extra_body are for a model named openai:NAME; "
+            "vLLM servers are vllm.urls, and a template's variables are chat_template_kwargs"
+        )
     if config.backend == "vllm" and (is_api(config.model) or config.memory):
         raise UsageError("backend vllm serves a model's own weights, so it excludes openai:NAME and [memory]")
 
