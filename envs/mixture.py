@@ -1,17 +1,21 @@
 """The environments of a run, each with its weight and perhaps tasks of its own. Most runs have one."""
 
+import functools
 import math
+import operator
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .columns import Columns
 from .contract import FIRST_EVALUATION_SEED
 from .errors import UsageError
+from .holdout import TaskSet, divide, new_split
 from .loading import suggestion
 from .sources import Source, resolve
 from .task_env import one_turn
-from .tasks import hold_out, load_tasks
+from .tasks import load_tasks
 
 _KEYS = "env", "env_args", "weight", "name", "tasks", "eval_tasks", "reward"
 _MOST_CHECKED = 100_000
@@ -23,12 +27,24 @@ class Member:
     name: str
     source: Source
     weight: float
-    tasks: Sequence[Any] = ()
-    eval_tasks: Sequence[Any] = ()
+    tasks: TaskSet | None = None
+
+    @property
+    def columns(self) -> Columns:
+        return getattr(self.source, "columns", Columns())
+
+    @property
+    def can_evaluate(self) -> bool:
+        """A member with too few rows to hold any out is left out of evaluations."""
+        return bool(self.weight and (self.tasks is None or self.tasks.evaluation))
 
     def own_task(self, seed: int | None) -> Any:
-        evaluates = (seed or 0) >= FIRST_EVALUATION_SEED and self.eval_tasks
-        return random.Random(seed).choice(self.eval_tasks if evaluates else self.tasks)
+        assert self.tasks is not None
+        return random.Random(seed).choice(self.tasks.evaluation if _evaluates(seed) else self.tasks.training)
+
+    def load(self, source: Any) -> Sequence[Any]:
+        self.check(tasks := load_tasks(source, self.columns))
+        return tasks
 
     def check(self, tasks: Sequence[Any]) -> None:
         """Refuse now a row that would stop the run when its turn came."""
@@ -54,15 +70,34 @@ def read_members(env: Any, env_args: Mapping[str, Any] | None) -> list[Member]:
     for number, member in enumerate(members, 1):
         if names.count(member.name) > 1:
             member.name += f"#{number}"
+        if member.tasks:
+            member.tasks.name = member.name
+    sets = task_sets(members)
+    divide(sets, new_split(sets))
     return members
+
+
+def task_sets(members: Sequence[Member]) -> list[TaskSet]:
+    return [member.tasks for member in members if member.tasks]
+
+
+def shared_columns(members: Sequence[Member]) -> Columns:
+    """What is read of the run's tasks, by the members that have none of their own."""
+    return functools.reduce(operator.or_, (member.columns for member in members if not member.tasks), Columns())
 
 
 def pick(members: Sequence[Member], seed: int | None) -> Member:
     """By weight. The seed decides, so a group shares its environment."""
+    if _evaluates(seed) and not (members := [member for member in members if member.can_evaluate]):
+        raise UsageError("the mixture has too few tasks to hold any out; give its members eval_tasks")
     if len(members) == 1:
         return members[0]
     chance = random.Random(None if seed is None else f"mixture {seed}")
     return chance.choices(members, [member.weight for member in members])[0]
+
+
+def _evaluates(seed: int | None) -> bool:
+    return (seed or 0) >= FIRST_EVALUATION_SEED
 
 
 def _member(entry: Mapping[str, Any]) -> Member:
@@ -76,10 +111,6 @@ def _member(entry: Mapping[str, Any]) -> Member:
     source = resolve(one_turn(reward) if env is None else env, entry.get("env_args"))
     member = Member(entry.get("name") or source.name, source, weight)
     if entry.get("tasks") is not None:
-        member.check(tasks := load_tasks(entry["tasks"]))
-        if entry.get("eval_tasks") is None:
-            member.tasks, member.eval_tasks = hold_out(tasks, 0.05)
-        else:
-            member.tasks, member.eval_tasks = tasks, load_tasks(entry["eval_tasks"])
-            member.check(member.eval_tasks)
+        named = None if entry.get("eval_tasks") is None else member.load(entry["eval_tasks"])
+        member.tasks = TaskSet(member.name, member.load(entry["tasks"]), named, member.columns.question, 0.05)
     return member

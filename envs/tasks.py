@@ -10,35 +10,21 @@ import random
 import re
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from .columns import Columns
 from .errors import UsageError
 from .loading import require
+from .rows import Rows
 
 _MOST_HELD_OUT = 256
 _HEAD = 10
 """The lines of a table that are searched for its header."""
 
 
-class Rows(Sequence[Any]):
-    """Rows that are built when asked for, so that a large file starts quickly and stays compact."""
-
-    def __init__(self, count: int, row: Callable[[int], Any]) -> None:
-        self._indices, self._row = range(count), row
-
-    def __len__(self) -> int:
-        return len(self._indices)
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            chosen = self._indices[index]
-            return Rows(len(chosen), lambda at: self._row(chosen[at]))
-        return self._row(self._indices[index])
-
-
-def load_tasks(source: Any) -> Sequence[Any]:
+def load_tasks(source: Any, columns: Columns | None = None, max_size: int = 8_000_000) -> Sequence[Any]:
     """The rows of a JSONL, JSON, CSV, TSV or Parquet file, a `datasets` object, a data frame or a list."""
     rows = _read(Path(source).expanduser()) if isinstance(source, str | os.PathLike) else _adopt(source)
     if not len(rows):

@@ -1,6 +1,7 @@
 """From settings to episodes: what `train`, `rollout` and `eval` share. A `Player` is built before any model loads."""
 
 import contextlib
+import copy
 import math
 import numbers
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -8,13 +9,17 @@ from typing import Any
 
 from ..agents.api import ApiAgent, is_api
 from ..envs import EnvPool, TaskEnv, UsageError, load_object, load_tasks, one_turn
+from ..envs.columns import Columns, prompt_keys
+from ..envs.holdout import TaskSet
+from ..envs.mixture import shared_columns, task_sets
 from ..envs.signatures import signature_of
-from ..envs.tasks import hold_out
 from ..interactions import Episode, EpisodeWriter, InteractionConfig, InteractionManager
 from ..interactions.episode import in_order
 from ..interactions.files import step_file
 from ..interactions.vocabulary import keep_tokenizer
 from .config import RolloutConfig, TrainConfig
+from .config_files import merged
+from .splits import split_tasks
 
 TextFunction = Callable[..., Any]
 """trlX's `reward_fn` or `metric_fn`: called with `samples`, `prompts`, `outputs` and the tasks' other columns."""
@@ -37,21 +42,60 @@ class Player:
         """Whether anything pays a reward. Without one, prompts can still be answered."""
         env = config.env if config.env is not None else Prompt if config.reward is None else one_turn(config.reward)
         self.pool = EnvPool(env, config.env_args, config.env_isolation, config.max_envs)
+        self.columns = shared_columns(self.pool._members)
+        if env is Prompt:
+            self.columns = Columns(question=prompt_keys(config.env_args.get("prompt", "prompt")))
         self.tasks: Sequence[Any] | None = None
+        self.sets: list[TaskSet] = []
+        """The run's tasks and those of each member of a mixture, once they are split."""
+        self.split: dict[str, Any] | None = None
+        """What the run records of that."""
         if config.tasks is not None:
             self.use(config.tasks)
 
     def use(self, tasks: Any) -> None:
         """Play these rows from now on."""
-        self.tasks = load_tasks(tasks)
+        self.tasks = load_tasks(tasks, self.columns)
         self.pool.check_tasks(self.tasks)
 
+    def split_off(self, run: Any = None) -> Player:
+        """The player of [eval]. This one gives up every row that asks a question of that one's.
+
+        The run in the folder `run`, or else in `output_dir`, keeps the split that it has trained with.
+        """
+        config, settings, other = self.config, self.config.eval, copy.copy(self)
+        if settings.env is not None or settings.env_args:
+            changes = {"env_args": merged(config.env_args, settings.env_args)}
+            if settings.env is not None:
+                changes = {"env": settings.env, "env_args": settings.env_args, "reward": None}
+            other = Player(config.model_copy(update=changes | {"tasks": None}), self.reward_fn)
+        if settings.tasks is not None:
+            other.use(settings.tasks)
+        named = None if settings.tasks is None else other.tasks
+        own = TaskSet("tasks", self.tasks or (), named, self.columns.question, settings.holdout)
+        own.named_question = other.columns.question
+        self.sets = [own, *task_sets(self.pool._members)]
+        foreign = [] if other.pool is self.pool else task_sets(other.pool._members)
+        for each in foreign:
+            each.name, each.trains = f"eval {each.name}", False
+        self.split = split_tasks(self.sets + foreign, run or config.output_dir, config.model)
+        other.tasks = None if self.tasks is None and named is None else own.evaluation
+        self.tasks, other.sets = self.tasks and own.training, self.sets
+        return other
+
     def hold_out(self) -> Sequence[Any] | None:
-        """Give up the rows that are kept for evaluation, unless [eval] has its own."""
-        if self.tasks is None or self.config.eval.tasks is not None:
-            return None
-        self.tasks, held = hold_out(self.tasks, self.config.eval.holdout)
-        return held
+        return self.split_off().tasks
+
+    @property
+    def can_evaluate(self) -> bool:
+        """Whether rows are held out, wherever an environment plays rows."""
+        members = [member for member in self.pool._members if member.can_evaluate]
+        return bool(members) and (self.tasks is None or len(self.tasks) > 0)
+
+    def describe_tasks(self) -> str:
+        """How the tasks were split, for a run's first lines."""
+        sets = [each for each in self.sets if each.rows]
+        return ". ".join(f"{each.name}: " * (each is not self.sets[0]) + each.describe() for each in sets)
 
     @property
     def ready(self) -> bool:

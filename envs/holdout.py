@@ -1,0 +1,153 @@
+"""Which tasks a run trains on and which it evaluates on. No question is on both sides, across all of a run's files."""
+
+import random
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from .identity import likely_question, question_identity
+from .rows import Rows
+
+_MOST_HELD_OUT = 256
+
+
+class TaskSet:
+    """The run's tasks, or those of a member of a mixture, with any rows that the user `named` for evaluation.
+
+    `question` is the columns that the model is shown, where they are known.
+    """
+
+    def __init__(
+        self, name: str, rows: Sequence[Any], named: Sequence[Any] | None, question: Sequence[str], fraction: float
+    ) -> None:
+        self.name, self.rows, self.named, self.fraction = name, rows, named, fraction
+        self.question = tuple(question) or likely_question(rows or named or ())
+        self.named_question: tuple[str, ...] = ()
+        """The same for the named rows, if evaluation shows other columns than training does."""
+        self.trains = True
+        self.training: Sequence[Any] = rows
+        self.evaluation: Sequence[Any] = named or ()
+        self.dropped = 0
+        """Rows that were meant for evaluation, and are left out of it because they were trained on."""
+        self.shared = False
+        """Whether it evaluates on training rows, since the user named no others."""
+        self._identities = lru_cache(lambda columns: _identities(rows, columns))
+
+    @property
+    def questions(self) -> np.ndarray:
+        """The identity of each row's question."""
+        return self._identities(self.question)
+
+    @property
+    def _asked(self) -> tuple[str, ...]:
+        """The columns of the question in a row for evaluation."""
+        first = self.named[0] if self.named else None
+        lacks = isinstance(first, Mapping) and not first.keys() >= set(self.question)
+        return self.named_question if lacks and self.named_question else self.question
+
+    def proposal(self) -> np.ndarray:
+        """The questions that it would hold out. They are the same for every seed, so that runs compare."""
+        if self.named is not None:
+            return _identities(self.named, self._asked)
+        distinct = np.unique(self.questions)
+        return distinct[: self.share_of(len(distinct))]
+
+    def share_of(self, count: int) -> int:
+        return min(_MOST_HELD_OUT, int(count * self.fraction))
+
+    def evaluate_on(self, rows: Sequence[Any], trained: np.ndarray) -> None:
+        """Take those of `rows` whose questions are not among the `trained`."""
+        unseen = np.flatnonzero(~np.isin(_identities(rows, self._asked), trained))
+        self.shared = bool(self.named) and not len(unseen)
+        self.evaluation = rows if self.shared else _chosen(rows, unseen)
+        self.dropped = len(rows) - len(self.evaluation)
+
+    def describe(self) -> str:
+        unused = len(self.rows) - len(self.training) - (len(self.evaluation) + self.dropped) * (self.named is None)
+        parts = [
+            f"{len(self.training):,} to train on, {len(self.evaluation):,} to evaluate on",
+            "those are trained on too, so none is held out" * self.shared,
+            f"{unused:,} left out of training for asking a held-out question" * bool(unused),
+            f"{self.dropped:,} left out of evaluation for being trained on" * bool(self.dropped),
+        ]
+        return "; ".join(filter(None, parts))
+
+
+@dataclass
+class Split:
+    """What a run records, so that it holds out the same questions however its files are changed afterwards."""
+
+    held_out: list[str]
+    """Their identities, in hexadecimal."""
+    columns: dict[str, list[str]]
+    """What makes up a question, for each set of tasks."""
+
+    @property
+    def questions(self) -> np.ndarray:
+        return np.array([int(each, 16) for each in self.held_out], dtype=np.uint64)
+
+
+def new_split(sets: Sequence[TaskSet], inherited: Split | None = None) -> Split:
+    """A model that an earlier run trained keeps that run's held-out questions, since it has seen the others."""
+    held = _NONE
+    for each in sets:
+        kept = np.intersect1d(each.questions, inherited.questions) if inherited and each.named is None else _NONE
+        held = np.union1d(held, kept[: each.share_of(len(each.rows))] if len(kept) else each.proposal())
+    for each in sets:
+        # Evaluating on all the training rows is a choice, and not a leak.
+        if each.trains and np.isin(each.questions, held).all():
+            held = np.setdiff1d(held, each.questions)
+    return Split([f"{question:016x}" for question in held.tolist()], {each.name: [*each.question] for each in sets})
+
+
+def divide(sets: Sequence[TaskSet], split: Split, played: Callable[[], Iterable[Any]] = tuple) -> None:
+    """Give each set its two sides. `played` gives the tasks that the run has trained on so far."""
+    held, trained = split.questions, _NONE
+    for each in sets:
+        each.question = tuple(split.columns.get(each.name, each.question))
+        is_held = np.isin(each.questions, held)
+        each.training = _chosen(each.rows, np.flatnonzero(~is_held))
+        trained = np.concatenate([trained, each.questions[~is_held & each.trains]])
+    for each in sets:
+        if each.named is None:
+            _, places, _ = np.intersect1d(each.questions, held, return_indices=True)
+            each.evaluate_on(_chosen(each.rows, places[:_MOST_HELD_OUT]), _NONE)
+        else:
+            # A row that the run knows from neither side may have been moved here from its training file.
+            is_known = np.isin(each.proposal(), np.concatenate([held, trained])).all()
+            moved = _NONE if is_known else _identities(played(), each.question)
+            each.evaluate_on(each.named, np.concatenate([trained, moved]))
+
+
+def divide_by_place(
+    sets: Sequence[TaskSet], played: Callable[[], Iterable[Any]], evaluated: Iterable[Any] = ()
+) -> None:
+    """The split of a run that recorded none, which drew row numbers. `evaluated` is tasks that it has evaluated on."""
+    trained, meant = _NONE, []
+    for each in sets:
+        count = each.share_of(len(each.rows)) if each.named is None else 0
+        places = np.array(sorted(random.Random(0).sample(range(len(each.rows)), count)), dtype=int)
+        kept = np.delete(np.arange(len(each.rows)), places)
+        each.training = _chosen(each.rows, kept)
+        trained = np.concatenate([trained, each.questions[kept] if each.trains else _NONE])
+        meant.append(each.named or _chosen(each.rows, places))
+    # Reading all of a run's episodes is slow, and needless if the rows in those places are still the same.
+    known = {question_identity(row, ()) for rows in meant for row in rows}
+    is_unchanged = known == {question_identity(task, ()) for task in evaluated}
+    for each, rows in zip(sets, meant, strict=True):
+        moved = _NONE if is_unchanged else _identities(played(), each.question)
+        each.evaluate_on(rows, np.concatenate([trained, moved]))
+
+
+_NONE = np.zeros(0, dtype=np.uint64)
+
+
+def _identities(rows: Iterable[Any], columns: Sequence[str]) -> np.ndarray:
+    return np.fromiter((question_identity(row, columns) for row in rows), dtype=np.uint64)
+
+
+def _chosen(rows: Sequence[Any], places: np.ndarray) -> Sequence[Any]:
+    return Rows(len(places), lambda at: rows[int(places[at])])
