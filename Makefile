@@ -41,10 +41,12 @@ $(UV):
 	$(INSTALL) --group dev
 	touch $@
 
-# The slow tests start and stop these themselves. vLLM gets the venv that the benchmarks use.
+# The slow tests start and stop these themselves. vLLM and OpenEnv each need a venv of their own.
 .venv/services: .venv/dev
 	$(INSTALL) --group services
 	$(BIN)/python -c "from benchmarks.processes import vllm_python; vllm_python('cpu')"
+	$(UV) venv --quiet --clear .venv-openenv
+	$(UV) pip install --quiet --python .venv-openenv openenv
 	{ command -v initdb || ls /usr/lib/postgresql/*/bin/initdb; } >/dev/null 2>&1 || $(call APT,postgresql)
 	command -v bwrap >/dev/null || $(call APT,bubblewrap)
 	touch $@

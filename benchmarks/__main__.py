@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .chart import chart
 from .processes import ROOT, DidNotRunError, measure, result_of
-from .report import SAMPLERS, median_of, report
+from .report import NAMES, SAMPLERS, median_of, report
 from .workloads import GROWTH, OFFLINE, WORKLOADS
 
 STEP_SUITES = sorted(WORKLOADS.keys() - {*GROWTH, *OFFLINE.values()})
@@ -25,9 +25,12 @@ DEFAULTS = {
 
 
 def _take_turns(
-    entries: list[tuple[str, str]], machine: dict, repeats: int, rounds: int
+    entries: list[tuple[str, str]], machine: dict, repeats: int, rounds: int, missing: dict[str, str]
 ) -> dict[tuple[str, str], dict]:
-    """Measure each system on its workload in turn, so that a machine whose speed drifts favours none of them."""
+    """Measure each system on its workload in turn, so that a machine whose speed drifts favours none of them.
+
+    A peer that cannot run is added to `missing`, with the last line of its error.
+    """
     runs: dict[tuple[str, str], list[dict]] = defaultdict(list)
     for _ in range(rounds):
         for system, workload in entries:
@@ -37,6 +40,7 @@ def _take_turns(
             except DidNotRunError as error:
                 if system.startswith("turngym"):
                     raise
+                missing[f"{NAMES.get(system, system)} on `{workload}`"] = str(error).splitlines()[-1].strip()
                 print(f"{system} did not run, and is left out:\n{error}", file=sys.stderr)
         # A sampler that takes twice as long as another peer will not turn out to be the best.
         peers = {entry: some[0]["rollout"] for entry, some in runs.items() if some and entry[0] in SAMPLERS}
@@ -63,13 +67,21 @@ def main() -> None:
     machine = result_of("limit", options.dtype)
     suites = options.suites or DEFAULTS[machine["device"]]
     result_of("models", *{workload for suite in suites for _, workload in SUITES[suite]})
-    results = {"format": 1, "machine": machine, "repeats": options.repeats, "workloads": {}, "manager": {}}
+    results = {
+        "format": 1,
+        "machine": machine,
+        "repeats": options.repeats,
+        "workloads": {},
+        "manager": {},
+        "missing": {},
+    }
     options.output.parent.mkdir(parents=True, exist_ok=True)
     for suite in suites:
         if suite == "manager":
             results["manager"] = result_of("manager")
         entries = [entry for entry in SUITES[suite] if entry[0].partition("-")[0] not in skipped]
-        for (system, workload), result in _take_turns(entries, machine, options.repeats, options.rounds).items():
+        measured = _take_turns(entries, machine, options.repeats, options.rounds, results["missing"])
+        for (system, workload), result in measured.items():
             results["workloads"].setdefault(workload, {})[system] = result
         options.output.write_text(json.dumps(results, indent=1))
     print(report(results))

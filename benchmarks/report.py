@@ -45,7 +45,8 @@ def _step(results: dict, workload: str) -> str:
     if stack := peer_stack(systems):
         ours = [systems["turngym"][half] for half in HALVES]
         ratios = [*(stack[half] / own for half, own in zip(HALVES, ours, strict=True)), sum(stack.values()) / sum(ours)]
-        rows.append(["**best peers over turngym**", *(f"**{ratio:.1f}x**" for ratio in ratios), "", ""])
+        sampler = next(name for name in SAMPLERS if systems.get(name, {}).get("rollout") == stack["rollout"])
+        rows.append([f"**{NAMES[sampler]} and TRL over turngym**", *(f"**{ratio:.1f}x**" for ratio in ratios), "", ""])
     return _table([f"`{workload}`", "rollout, s", "update, s", "step, s", "peak, GiB", "start-up, s"], rows)
 
 
@@ -78,4 +79,5 @@ def report(results: dict) -> str:
     if results["manager"]:
         rows = [[name, f"{value:,.{0 if value > 100 else 2}f}"] for name, value in results["manager"].items()]
         parts.append(_table(["manager", "figure"], rows))
+    parts += [f"{peer} did not run, and no ratio includes it: {why}" for peer, why in results["missing"].items()]
     return "\n\n".join(parts)

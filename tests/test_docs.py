@@ -8,6 +8,7 @@ import shutil
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 import manual
 import pytest
@@ -116,6 +117,17 @@ def test_the_files_settings_and_flags_that_the_text_names_exist(page, capsys):
             main([words[1], "--help"])
             offered = capsys.readouterr().out
             assert not [flag for flag in flags if flag not in offered]
+
+
+def test_the_readme_trains_with_the_settings_of_the_demo(project):
+    def settings(*arguments):
+        with mock.patch("turngym.rl.trainer.Trainer.__init__", side_effect=manual.Checked) as construct:
+            with pytest.raises(manual.Checked):
+                main(["train", *arguments])
+        return construct.call_args.args[0].model_dump(exclude={"env", "output_dir"})
+
+    [line] = re.findall(r"^turngym train (.*)", (ROOT / "README.md").read_text().replace("\\\n", " "), re.MULTILINE)
+    assert settings(*shlex.split(line)) == settings("examples/guess_number.toml")
 
 
 def test_the_readme_lists_every_page():

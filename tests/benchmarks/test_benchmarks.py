@@ -14,6 +14,7 @@ sys.path.append(str(ROOT))
 from benchmarks import __main__ as suites  # noqa: E402
 from benchmarks.chart import chart  # noqa: E402
 from benchmarks.limit import least_seconds  # noqa: E402
+from benchmarks.processes import DidNotRunError, vllm_python  # noqa: E402
 from benchmarks.report import report  # noqa: E402
 from benchmarks.workloads import WORKLOADS, count, scripts  # noqa: E402
 
@@ -22,7 +23,7 @@ MACHINE = {"processor": "A & B <2>", "dtype": "bfloat16", "itemsize": 2, "flops"
 
 def results(**halves):
     systems = {name: seconds | {"peak_gib": 1, "startup": 1} for name, seconds in halves.items()}
-    return {"machine": MACHINE, "repeats": 1, "workloads": {"laptop": systems}, "manager": {}}
+    return {"machine": MACHINE, "repeats": 1, "workloads": {"laptop": systems}, "manager": {}, "missing": {}}
 
 
 STEP = results(turngym={"rollout": 2, "update": 4}, vllm={"rollout": 9}, lockstep={"rollout": 6}, trl={"update": 30})
@@ -35,7 +36,7 @@ def test_the_laptop_workload_and_its_limit_stay_comparable_with_published_figure
 
 
 def test_turngym_is_compared_with_the_fastest_peer_for_each_half():
-    assert "**3.0x** | **7.5x** | **6.0x**" in report(STEP)
+    assert "**generate loop and TRL over turngym** | **3.0x** | **7.5x** | **6.0x**" in report(STEP)
 
 
 def test_no_ratio_is_claimed_when_a_half_has_no_peer():
@@ -47,9 +48,23 @@ def test_systems_take_turns_and_a_far_slower_peer_runs_once(monkeypatch):
     monkeypatch.setattr(
         suites, "measure", lambda system, *_: order.append(system) or {"rollout": seconds[system].pop()}
     )
-    measured = suites._take_turns([(system, "laptop") for system in seconds], MACHINE, 1, 3)
+    measured = suites._take_turns([(system, "laptop") for system in seconds], MACHINE, 1, 3, {})
     assert order == ["turngym", "vllm", "lockstep", *["turngym", "vllm"] * 2]
     assert [result["rollout"] for result in measured.values()] == [2, 4, 8.5]
+
+
+def test_a_peer_that_cannot_run_is_named_and_no_ratio_claims_it(monkeypatch):
+    def measure(system, *_):
+        if system == "vllm":
+            raise DidNotRunError("Traceback\n  no wheel for this Python")
+        return {half: float(seconds) for half, seconds in STEP["workloads"]["laptop"][system].items()}
+
+    monkeypatch.setattr(suites, "measure", measure)
+    entries, missing = [(system, "laptop") for system in ("turngym", "vllm", "lockstep", "trl")], {}
+    measured = {system: each for (system, _), each in suites._take_turns(entries, MACHINE, 1, 2, missing).items()}
+    table, last = report(results(**measured) | {"missing": missing}).rsplit("\n", 1)
+    assert last == "vLLM on `laptop` did not run, and no ratio includes it: no wheel for this Python"
+    assert "vLLM" not in table and "generate loop and TRL over turngym" in table
 
 
 def test_the_chart_draws_its_bars_to_scale():
@@ -66,10 +81,12 @@ def run(*arguments):
 
 @pytest.mark.slow
 def test_turngym_and_the_peers_play_a_workload_token_for_token(tmp_path):
-    printed = run("benchmarks", "smoke", "--skip", "vllm", "--rounds", 1, "--output", tmp_path / "results.json")
+    printed = run("benchmarks", "smoke", "--rounds", 1, "--output", tmp_path / "results.json")
     measured = json.loads((tmp_path / "results.json").read_text())["workloads"]["smoke"]
-    assert measured.keys() == {"turngym", "batching", "lockstep", "trl"}
-    assert "best peers over turngym" in printed
+    assert measured.keys() == {"turngym", "vllm", "batching", "lockstep", "trl"}
+    assert "and TRL over turngym" in printed and "did not run" not in printed
+    lookup = subprocess.run([vllm_python("cpu"), "-c", "import turngym"], cwd=ROOT, capture_output=True, text=True)
+    assert "No module named 'turngym'" in lookup.stderr
 
 
 @pytest.mark.slow
