@@ -25,7 +25,7 @@ FILES = {
     "run.toml": f'model = "{MODEL}"\nenv = "my_game.py:GuessNumber"',
     "my_game.py": (ROOT / "examples/guess_number.py").read_text() + "MyGame = GuessNumber",
     "my_bot.py": "def move(observation): return '[4]'",
-    "my_server.py": "import mcp.server\napp = mcp.server.FastMCP()\napp.tool('one')(lambda: 1)\napp.run()",
+    "my_server.py": "import mcp.server\napp = mcp.server.MCPServer()\napp.tool('one')(lambda: 1)\napp.run()",
     **{f"{name}.jsonl": "\n".join(map(json.dumps, ROWS)) for name in ("sums", "questions", "test", "corpus")},
 }
 """What pages take the reader to have."""
@@ -121,9 +121,9 @@ def test_the_files_settings_and_flags_that_the_text_names_exist(page, capsys):
 
 def test_the_readme_trains_with_the_settings_of_the_demo(project):
     def settings(*arguments):
-        with mock.patch("turngym.rl.trainer.Trainer.__init__", side_effect=manual.Checked) as construct:
-            with pytest.raises(manual.Checked):
-                main(["train", *arguments])
+        stopped = mock.patch("turngym.rl.trainer.Trainer.__init__", side_effect=manual.Checked)
+        with stopped as construct, pytest.raises(manual.Checked):
+            main(["train", *arguments])
         return construct.call_args.args[0].model_dump(exclude={"env", "output_dir"})
 
     [line] = re.findall(r"^turngym train (.*)", (ROOT / "README.md").read_text().replace("\\\n", " "), re.MULTILINE)

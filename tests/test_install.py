@@ -42,7 +42,8 @@ def test_an_installed_turngym_trains_on_the_game_of_the_readme(source, version, 
     (tmp_path / "my_game.py").write_text(game)
     run(turngym, "check", "my_game.py:GuessNumber", cwd=tmp_path)
 
-    train = [turngym, "train", f"--model={tiny.folder(tmp_path / 'model')}", "--env=my_game.py:GuessNumber"]
+    model = tiny.folder(tmp_path / "model", head_dim=64)  # a size that the kernels serve
+    train = [turngym, "train", f"--model={model}", "--env=my_game.py:GuessNumber"]
     train += ["--steps=2", "--groups=2", "--interaction.max-turns=3"]
     assert "with Numba kernels" in run(*train, "--output-dir=run", cwd=tmp_path)
     assert [json.loads(line)["step"] for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()] == [1, 2]
