@@ -30,10 +30,8 @@ class TaskSet:
         self.trains = True
         self.training: Sequence[Any] = rows
         self.evaluation: Sequence[Any] = named or ()
-        self.dropped = 0
-        """Rows that were meant for evaluation, and are left out of it because they were trained on."""
-        self.shared = False
-        """Whether it evaluates on training rows, since the user named no others."""
+        self.overlap = ""
+        """What became of rows that were meant for evaluation and are trained on."""
         self._identities = lru_cache(lambda columns: _identities(rows, columns))
 
     @property
@@ -61,19 +59,17 @@ class TaskSet:
     def evaluate_on(self, rows: Sequence[Any], trained: np.ndarray) -> None:
         """Take those of `rows` whose questions are not among the `trained`."""
         unseen = np.flatnonzero(~np.isin(_identities(rows, self._asked), trained))
-        self.shared = bool(self.named) and not len(unseen)
-        self.evaluation = rows if self.shared else _chosen(rows, unseen)
-        self.dropped = len(rows) - len(self.evaluation)
+        self.evaluation, self.overlap = _chosen(rows, unseen), ""
+        if self.named and not len(unseen):
+            self.evaluation, self.overlap = rows, "all rows for evaluation are trained on too, so none is held out"
+        elif len(unseen) < len(rows):
+            self.overlap = f"{len(rows) - len(unseen):,} more are left out of evaluation because they are trained on"
 
     def describe(self) -> str:
-        unused = len(self.rows) - len(self.training) - (len(self.evaluation) + self.dropped) * (self.named is None)
-        parts = [
-            f"{len(self.training):,} to train on, {len(self.evaluation):,} to evaluate on",
-            "those are trained on too, so none is held out" * self.shared,
-            f"{unused:,} left out of training for asking a held-out question" * bool(unused),
-            f"{self.dropped:,} left out of evaluation for being trained on" * bool(self.dropped),
-        ]
-        return "; ".join(filter(None, parts))
+        unused = len(self.rows) - len(self.training) - len(self.evaluation) * (self.named is None)
+        repeats = f"{unused:,} more are left out of training because they ask a held-out question"
+        sides = f"{len(self.training):,} to train on, {len(self.evaluation):,} to evaluate on"
+        return "; ".join(filter(None, [sides, self.overlap or repeats * bool(unused)]))
 
 
 @dataclass

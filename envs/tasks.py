@@ -26,7 +26,7 @@ _HEAD = 10
 
 def load_tasks(source: Any, columns: Columns | None = None, max_size: int = 8_000_000) -> Sequence[Any]:
     """The rows of a JSONL, JSON, CSV, TSV or Parquet file, a `datasets` object, a data frame or a list."""
-    rows = _read(Path(source).expanduser()) if isinstance(source, str | os.PathLike) else _adopt(source)
+    rows = _read(Path(source).expanduser()) if isinstance(source, str | os.PathLike) else as_given(source)
     if not len(rows):
         raise UsageError(f"{source if isinstance(source, str | os.PathLike) else 'tasks'} has no rows")
     return rows
@@ -40,7 +40,7 @@ def hold_out(tasks: Sequence[Any], fraction: float) -> tuple[Sequence[Any], Sequ
     return kept, Rows(len(held), lambda at: tasks[held[at]])
 
 
-def _adopt(source: Any) -> Sequence[Any]:
+def as_given(source: Any) -> Sequence[Any]:
     if isinstance(source, Mapping):
         raise UsageError(f"tasks must be rows, not a dict of {', '.join(map(str, source))}: pick one split")
     if isinstance(source, Sequence):

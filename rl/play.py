@@ -58,10 +58,11 @@ class Player:
         self.tasks = load_tasks(tasks, self.columns)
         self.pool.check_tasks(self.tasks)
 
-    def split_off(self, run: Any = None) -> Player:
+    def split_off(self, run: Any = None, named: Any = None) -> Player:
         """The player of [eval]. This one gives up every row that asks a question of that one's.
 
-        The run in the folder `run`, or else in `output_dir`, keeps the split that it has trained with.
+        The run in the folder `run`, or else in `output_dir`, keeps the split that it has trained with. `named` is rows
+        in place of `eval.tasks`.
         """
         config, settings, other = self.config, self.config.eval, copy.copy(self)
         if settings.env is not None or settings.env_args:
@@ -69,10 +70,11 @@ class Player:
             if settings.env is not None:
                 changes = {"env": settings.env, "env_args": settings.env_args, "reward": None}
             other = Player(config.model_copy(update=changes | {"tasks": None}), self.reward_fn)
-        if settings.tasks is not None:
-            other.use(settings.tasks)
-        named = None if settings.tasks is None else other.tasks
-        own = TaskSet("tasks", self.tasks or (), named, self.columns.question, settings.holdout)
+        if (named := settings.tasks if named is None else named) is not None:
+            other.use(named)
+            named = other.tasks
+        rows = self.sets[0].rows if self.sets else self.tasks or ()
+        own = TaskSet("tasks", rows, named, self.columns.question, settings.holdout)
         own.named_question = other.columns.question
         self.sets = [own, *task_sets(self.pool._members)]
         foreign = [] if other.pool is self.pool else task_sets(other.pool._members)
@@ -96,6 +98,10 @@ class Player:
         """How the tasks were split, for a run's first lines."""
         sets = [each for each in self.sets if each.rows]
         return ". ".join(f"{each.name}: " * (each is not self.sets[0]) + each.describe() for each in sets)
+
+    def evaluation_notes(self) -> list[str]:
+        """Where an evaluation's rows are not those that were meant, or are not held out."""
+        return [f"{each.name}: " * (each is not self.sets[0]) + each.overlap for each in self.sets if each.overlap]
 
     @property
     def ready(self) -> bool:
