@@ -1,6 +1,8 @@
 """Where environments' coroutines and side jobs run. Every thread here is a daemon, so none can block exit."""
 
 import asyncio
+import contextlib
+import contextvars
 import ctypes
 import inspect
 import os
@@ -22,7 +24,7 @@ def interrupt(thread: threading.Thread) -> None:
 
 
 def in_thread(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-    """Start a call on a new thread."""
+    """Start a call on a new thread, with this one's context variables."""
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
 
@@ -32,7 +34,7 @@ def in_thread(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Fut
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="turngym-job", daemon=True).start()
+    threading.Thread(target=contextvars.copy_context().run, args=[run], name="turngym-job", daemon=True).start()
     return future
 
 
@@ -96,3 +98,13 @@ def settle(result: Any, started: Callable[[Job], Any] = id) -> Any:
     if error is not None:
         raise error
     return value
+
+
+def allow_many_sockets() -> None:
+    """Each episode in flight holds a connection, and a shell often allows only 256 or 1,024 open files."""
+    with contextlib.suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < 10240:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (10240 if hard < 0 else min(10240, hard), hard))

@@ -1,6 +1,5 @@
 """An environment as its player sees it: plain blocking calls with checked results, wherever it runs."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -9,8 +8,8 @@ from .background import Job, settle
 from .checks import Checker
 from .contract import End, Step
 from .errors import EnvError, UsageError
-from .generators import Habits, PrivateGenerators
 from .loading import format_error
+from .seeding import seed_all
 from .signatures import pickled, signature_of
 from .sources import Source
 from .values import snapshot
@@ -46,27 +45,17 @@ class Hosts(Protocol):
         """Release what the hosts shared, once they are closed. `make` may be called again later."""
 
 
-class LocalHosts:
-    """Makes hosts in this process."""
-
-    def __init__(self, source: Source) -> None:
-        self.make = functools.partial(LocalHost, source, Habits())
-
-    def close(self) -> None:
-        pass
-
-
 class LocalHost:
     """Holds an environment in this process."""
 
-    def __init__(self, source: Source, habits: Habits) -> None:
-        self._source = source
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.job: Job | None = None
+        """The async call in progress, which `abort` cancels."""
+        self.is_async = False
         self._env: Any = source.make() if source.borrowed else None
         self._check = Checker(source.name)
-        self._generators = PrivateGenerators(habits)
         self._steps = 0
-        self._job: Job | None = None
-        self.steps_on_loop = False
 
     def call(self, method: str, *arguments: Any) -> Step:
         return getattr(self, method)(*arguments)
@@ -76,41 +65,35 @@ class LocalHost:
         try:
             step = self.call(method, *arguments)
         except (Exception, SystemExit) as error:
-            return pickled(failure(self._source.name, method, error))
+            return pickled(failure(self.source.name, method, error))
         try:
             return pickled(step)
         except Exception:
             step.info = _sendable(step.info)
             return pickled(step)
 
-    def reset(self, seed: int | None, options: dict[str, Any] | None) -> Step:
-        def reset() -> Any:
-            if self._env is None:
-                self._env = self._call(self._source.make)
-                check_methods(self._env, self._source.name)
-            # Each instance gets its own copy of the task, which it is free to change.
-            return self._call(self._env.reset, seed=seed, options=snapshot(options))
+    def build(self) -> None:
+        if self._env is None:
+            self._env = self._call(self.source.make)
+            check_methods(self._env, self.source.name)
 
-        result = self._generators.reset(reset, seed, constructs=self._env is None)
-        self._steps = 0
-        self.steps_on_loop = inspect.iscoroutinefunction(self._env.step) and not self._generators.in_use
-        return self._check.reset(result)
+    def reset(self, seed: int | None, options: dict[str, Any] | None) -> Step:
+        self.build()
+        self._steps, self.is_async = 0, inspect.iscoroutinefunction(self._env.step)
+        # Each instance gets its own copy of the task, which it is free to change.
+        return self._check.reset(self._call(self._env.reset, seed=seed, options=snapshot(options)))
 
     def step(self, action: str) -> Step:
-        return self._counted(self._generators.step(self._step, action))
+        result = self._env.step(action)
+        return self._counted(result if type(result) is tuple else settle(result, self._started))
 
-    def start_step(self, action: str, done: Callable[[Any, BaseException | None], Any]) -> None:
-        """Play a step that `steps_on_loop`, without the detour through a thread."""
-
-        async def step() -> Step:
-            return self._counted(await self._env.step(action))
-
-        self._job = Job(step, done)
+    async def async_step(self, action: str) -> Step:
+        return self._counted(await self._env.step(action))
 
     def _counted(self, result: Any) -> Step:
         step = self._check.step(result)
         self._steps += 1
-        if self._steps == self._source.max_steps:
+        if self._steps == self.source.max_steps:
             step.truncated = True
         return step
 
@@ -120,29 +103,36 @@ class LocalHost:
             env = env.env
         if not hasattr(env, "finish"):
             return Step("", {})
-        return self._check.finish(self._generators.step(functools.partial(self._call, env.finish), end))
+        return self._check.finish(self._call(env.finish, end))
 
     def close(self) -> None:
-        if not self._source.borrowed and hasattr(self._env, "close"):
-            self._call(self._env.close)
+        env, self._env = self._env, None
+        if not self.source.borrowed and hasattr(env, "close"):
+            self._call(env.close)
 
     def abort(self) -> None:
-        if self._job and not self._job.cancel(2):
+        if self.job and not self.job.cancel(2):
             raise UsageError(
-                f"{self._source.name} blocks inside an async method, which holds up every other episode. Await what "
+                f"{self.source.name} blocks inside an async method, which holds up every other episode. Await what "
                 "is slow, make the method a plain def, or set env_isolation = 'process'"
             )
 
-    def _step(self, action: str) -> Any:
-        result = self._env.step(action)
-        return result if type(result) is tuple else settle(result, self._started)
-
     def _call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._job = None
+        self.job = None
         return settle(method(*args, **kwargs), self._started)
 
     def _started(self, job: Job) -> None:
-        self._job = job
+        self.job = job
+
+
+class SeededHost(LocalHost):
+    """Holds an environment that has the global generators to itself, so each episode's seed can start them."""
+
+    def reset(self, seed: int | None, options: dict[str, Any] | None) -> Step:
+        self.build()
+        if seed is not None:
+            seed_all(seed)
+        return super().reset(seed, options)
 
 
 def _sendable(value: Any) -> Any:

@@ -13,9 +13,10 @@ from typing import Any
 from .background import Stopped, in_thread, interrupt
 from .contract import End, Step
 from .errors import EnvError, UsageError
-from .host import CLOSE_TIMEOUT, Host, LocalHost, failure
+from .host import CLOSE_TIMEOUT, Host, failure
 from .mailbox import Inbox, Mailbox
 from .mixture import Member
+from .thread_host import ThreadHost
 
 Pending = Coroutine[Any, Any, Step]
 
@@ -33,7 +34,7 @@ class Instance:
         """The task of the last reset. A member of a mixture may have its own."""
         self.healthy = True
         self._member, self._host = member, host
-        self._local = host if isinstance(host, LocalHost) else None
+        self._local = host if isinstance(host, ThreadHost) else None
         self._inbox = Inbox()
         self._busy = False
         self._closing = False
@@ -121,7 +122,7 @@ class Instance:
     def _stop(self) -> None:
         try:
             self._host.abort()
-            if self._local:  # Any other host's thread only waits, and `abort` has woken it.
+            if self._local and self._local.in_this_process:  # Otherwise the thread only waits, and was woken.
                 self._interrupt()
         except UsageError as error:
             self._stuck = error

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any, Literal, Self
 
 from .errors import UsageError
-from .host import CLOSE_TIMEOUT, Hosts, LocalHosts, check_methods
+from .host import CLOSE_TIMEOUT, Hosts, check_methods
 from .instance import Instance
 from .loading import name_of
 from .mailbox import Mailbox
@@ -16,10 +16,11 @@ from .mixture import Member, pick, read_members
 from .process_host import ProcessHosts
 from .ray_host import RayHosts
 from .sources import Source
+from .thread_host import ThreadHosts
 
 Isolation = Literal["thread", "process", "ray"]
 
-_ISOLATIONS: dict[str, Callable[[Source], Hosts]] = {"thread": LocalHosts, "process": ProcessHosts, "ray": RayHosts}
+_ISOLATIONS: dict[str, Callable[[Source], Hosts]] = {"thread": ThreadHosts, "process": ProcessHosts, "ray": RayHosts}
 
 
 class EnvPool:

@@ -8,8 +8,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from .contract import Step
-from .generators import Habits
-from .host import CLOSE_TIMEOUT, LocalHost, failure
+from .host import CLOSE_TIMEOUT, SeededHost, failure
 from .processes import Forker, StopWorker, Worker
 from .sources import Source
 
@@ -18,7 +17,7 @@ class ProcessHosts:
     """Makes the hosts of one source."""
 
     def __init__(self, source: Source) -> None:
-        self._forker = Forker(source.name, functools.partial(_serve, source))
+        self._forker = Forker(source.name, functools.partial(_serve, source), source.preload)
 
     def make(self) -> ProcessHost:
         return ProcessHost(self._forker)
@@ -28,7 +27,7 @@ class ProcessHosts:
 
 
 class ProcessHost:
-    """Passes each call to a `LocalHost` in a worker process."""
+    """Passes each call to a `SeededHost` in a worker process."""
 
     def __init__(self, forker: Forker) -> None:
         self._forker = forker
@@ -52,7 +51,7 @@ class ProcessHost:
 
 
 def _serve(source: Source, connection: Connection) -> None:
-    host = LocalHost(source, Habits(seeds=False))
+    host = SeededHost(source)
     with contextlib.suppress(StopWorker, EOFError, OSError):
         while request := connection.recv():
             connection.send_bytes(host.pickled_call(*request))

@@ -24,6 +24,7 @@ from typing import Any
 
 import numpy as np
 
+from .background import allow_many_sockets
 from .errors import EnvError, UsageError
 from .loading import format_error
 from .signatures import pickled
@@ -39,13 +40,15 @@ class WorkerDiedError(EnvError):
 
 
 class Forker:
-    """Starts workers that each run `serve(connection)`."""
+    """Starts workers that each run `serve(connection)`. `preload()` runs once, before any is forked."""
 
-    def __init__(self, name: str, serve: Callable[[Connection], None]) -> None:
+    def __init__(
+        self, name: str, serve: Callable[[Connection], None], preload: Callable[[], Any] | None = None
+    ) -> None:
         if not hasattr(os, "fork"):
             raise UsageError(f"{name} needs processes of its own, which need Linux or macOS")
         try:
-            self._serve = pickled(serve)
+            self._serve = pickled((serve, preload))
         except Exception as error:
             raise UsageError(
                 f"{name} cannot be sent to another process: {error}. Create such objects inside the environment"
@@ -85,6 +88,7 @@ class Forker:
                 self._helper = None
 
     def _start_helper(self) -> None:
+        allow_many_sockets()
         self._socket, theirs = socket.socketpair()
         self._control = Connection(os.dup(self._socket.fileno()))
         start = (
@@ -175,7 +179,9 @@ def _run_helper(descriptor: int) -> None:
     files, recipe = control.recv()
     sys.meta_path.append(_PlayersModules(files))
     try:
-        serve = pickle.loads(recipe)
+        serve, preload = pickle.loads(recipe)
+        if preload:
+            preload()
     except BaseException as error:
         control.send(format_error(error))
         os._exit(1)

@@ -15,8 +15,7 @@ import cloudpickle
 
 from .contract import Step
 from .errors import EnvError, UsageError
-from .generators import Habits
-from .host import CLOSE_TIMEOUT, LocalHost
+from .host import CLOSE_TIMEOUT, SeededHost
 from .loading import format_error, require
 from .signatures import pickled
 from .sources import Source
@@ -76,7 +75,7 @@ class RayHosts:
 
 
 class RayHost:
-    """Passes each call to a `LocalHost` in an actor."""
+    """Passes each call to a `SeededHost` in an actor."""
 
     def __init__(self, ray: Any, name: str, start: Any) -> None:
         self._ray, self._name, self._start = ray, name, start
@@ -107,11 +106,11 @@ class RayHost:
 class _Actor:
     def __init__(self, name: str, recipe: bytes) -> None:
         self._name, self._recipe = name, recipe
-        self._host: LocalHost | None = None
+        self._host: SeededHost | None = None
 
     def call(self, method: str, *arguments: Any) -> bytes:
         try:
-            self._host = self._host or LocalHost(pickle.loads(self._recipe), Habits(seeds=False))
+            self._host = self._host or SeededHost(pickle.loads(self._recipe))
         except Exception as error:
             return pickle.dumps(UsageError(f"{self._name} cannot be loaded on a Ray worker:\n{format_error(error)}"))
         return self._host.pickled_call(method, *arguments)

@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 
 import h11
 
+from .background import allow_many_sockets
 from .errors import UsageError
 from .values import to_json
 
@@ -66,7 +67,7 @@ class HttpServer:
         return status, {"error": {"message": message}}
 
     async def __aenter__(self) -> Self:
-        _allow_many_sockets()
+        allow_many_sockets()
         try:
             self._server = await asyncio.start_server(self._talk, self._host, self._port, backlog=socket.SOMAXCONN)
         except (OSError, OverflowError) as error:
@@ -127,16 +128,6 @@ class HttpServer:
         if b"transfer-encoding" in headers or int(headers.get(b"content-length", 0)) > _MOST_BYTES:
             return self.refuse(413, f"a request needs a Content-Length of at most {_MOST_BYTES}")
         return None
-
-
-def _allow_many_sockets() -> None:
-    """Each episode in flight holds a connection, and a shell often allows only 256 or 1,024 open files."""
-    with contextlib.suppress(ImportError, ValueError, OSError):
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 <= soft < 10240:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (10240 if hard < 0 else min(10240, hard), hard))
 
 
 def _is_loopback(host: str) -> bool:

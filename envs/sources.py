@@ -26,6 +26,7 @@ _ADAPTERS = {
     "http": "remote:RemoteEnv",
     "https": "remote:RemoteEnv",
 }
+_SUITES = {"gem": "gem.envs.registration", "textarena": "textarena.envs.registration", "reasoning-gym": "reasoning_gym"}
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,10 @@ class Source:
     """Refuses a task that could not be played, where that can be told without playing it."""
     borrowed: bool = False
     """Whether `make` gives an instance that is someone else's to close."""
+    seeds_globally: bool = False
+    """Whether it is known in advance to seed a global generator, so that threads need not be tried."""
+    preload: Callable[[], Any] | None = None
+    """Imports what making an instance would, so that each of its processes need not."""
 
 
 def resolve(env: Any, env_args: Mapping[str, Any] | None = None) -> Source:
@@ -78,7 +83,18 @@ def _from_adapter(env: str, arguments: dict[str, Any]) -> Source:
     with adapter(**arguments) as trial:
         if is_remote:
             trial.probe()
-    return Source(env, functools.partial(adapter, **arguments))
+    return Source(
+        env,
+        functools.partial(adapter, **arguments),
+        seeds_globally=env.startswith(("textarena:", "gem:game:")),
+        preload=functools.partial(_import_suite, scheme, rest) if scheme in _SUITES else None,
+    )
+
+
+def _import_suite(suite: str, name: str) -> None:
+    registry = getattr(require(_SUITES[suite], suite), "ENV_REGISTRY", {})
+    if isinstance(entry_point := getattr(registry.get(name), "entry_point", None), str):
+        require(entry_point.partition(":")[0], suite)
 
 
 def _is_own_loop(function: Any, arguments: Mapping[str, Any]) -> bool:
