@@ -11,6 +11,7 @@ from cyclopts import Parameter
 
 from ..envs import Action, Isolation, Step, ToolCall, UsageError
 from ..envs.checker import check_env
+from ..envs.redaction import concealed
 from ..envs.remote import TOKEN_ENV
 from ..envs.server import EnvServer
 from ..rl.config import RolloutConfig
@@ -77,7 +78,7 @@ def check(
     if report.problems:
         raise UsageError("\n".join(report.problems))
     passed = "signatures and types are right, a seed fixes the episode, and instances share no state"
-    say(f"{env or tasks} passed: {passed}")
+    say(f"{concealed(env or tasks)} passed: {passed}")
 
 
 def play(
@@ -137,7 +138,7 @@ def serve_env(
         with contextlib.suppress(NotImplementedError):  # Windows has only Ctrl-C.
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
         async with server:
-            say(f"serving {env} at {server.url}")
+            say(f"serving {concealed(env)} at {server.url}")
             await stop.wait()
 
     with _player(env, env_args, env_isolation=env_isolation, max_envs=max_envs).pool as pool:

@@ -16,6 +16,7 @@ from .errors import EnvError, UsageError
 from .host import CLOSE_TIMEOUT, Host, failure
 from .mailbox import Inbox, Mailbox
 from .mixture import Member
+from .redaction import hide
 from .thread_host import ThreadHost
 
 Pending = Coroutine[Any, Any, Step]
@@ -71,6 +72,10 @@ class Instance:
         result = await future
         if type(result) is Step:
             self.healthy = True
+            result.observation = hide(result.observation)
+            for key in ("system", "tools"):  # The model is shown these too.
+                if key in result.info:
+                    result.info[key] = hide(result.info[key])
             return result
         if not isinstance(result, TimeoutError):
             raise result

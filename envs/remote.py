@@ -13,6 +13,7 @@ import httpx
 
 from .contract import Action, End
 from .errors import EnvError, UsageError
+from .redaction import scrub
 from .values import to_json
 
 TOKEN_ENV = "TURNGYM_ENV_TOKEN"
@@ -97,7 +98,7 @@ class RemoteEnv(gymnasium.Env):
         except ValueError:
             answer = None
         if not isinstance(answer, dict) or not (response.is_success or "kind" in answer):
-            raise EnvError(f"{self.url} answered HTTP {response.status_code}: {response.text[:200]!r}")
+            raise EnvError(f"{self.url} answered HTTP {response.status_code}: {scrub(response.text)[:200]!r}")
         if response.is_success:
             return answer
         if answer["kind"] == "usage":

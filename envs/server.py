@@ -19,6 +19,7 @@ from .contract import Action, End, Step, Stop, ToolCall
 from .errors import EnvError, UsageError
 from .instance import Instance
 from .pool import EnvPool
+from .redaction import scrub
 from .remote import TOKEN_ENV
 from .serving import Answer, HttpServer, Post
 
@@ -96,7 +97,7 @@ class EnvServer(HttpServer):
         try:
             call = _Call.model_validate(json.loads(body))
         except (ValidationError, ValueError, RecursionError) as error:
-            return _error(400, f"a bad request: {str(error)[:500]}")
+            return _error(400, f"a bad request: {scrub(str(error))[:500]}")
         session = self._sessions.setdefault(key, _Session()) if method == "reset" else self._sessions.get(key)
         if session is None:
             return _error(410, f"the instance expired after {self._idle_timeout:g} s idle, or the server restarted")

@@ -12,10 +12,12 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_i
 from .as_text import AsText
 from .errors import UsageError
 from .loading import check_arguments, load_module, load_object, name_of, require, suggestion
+from .redaction import concealed
 from .signatures import signature_of
 from .task_env import TaskEnv
 from .tools import ToolEnv
 from .values import snapshot
+from .variables import with_variables
 
 # By name, as some import libraries that would slow the start of every command.
 _ADAPTERS = {
@@ -51,9 +53,10 @@ def resolve(env: Any, env_args: Mapping[str, Any] | None = None) -> Source:
     """Find an environment and check its arguments, before anything slow starts."""
     if isinstance(env, Source):
         return env
-    name, arguments = name_of(env), dict(env_args or {})
+    name = concealed(name_of(env))  # An address may hold a password.
+    env, arguments = with_variables([env, dict(env_args or {})])
     if isinstance(env, str) and env.partition(":")[0] in _ADAPTERS:
-        return _from_adapter(env, arguments)
+        return _from_adapter(name, env, arguments)
     if isinstance(env, str) and (spec := _find_spec(env)):
         return _from_spec(name, spec, arguments)
     factory = load_object(env)
@@ -74,17 +77,17 @@ def resolve(env: Any, env_args: Mapping[str, Any] | None = None) -> Source:
         return Source(name, make, check_task=TaskEnv(trial.reward, trial.prompt).check)
 
 
-def _from_adapter(env: str, arguments: dict[str, Any]) -> Source:
+def _from_adapter(name: str, env: str, arguments: dict[str, Any]) -> Source:
     """For an address or `SUITE:ID`. Making an adapter is quick, and checks its id."""
     scheme, _, rest = env.partition(":")
     is_remote = scheme in ("http", "https")
     adapter = functools.partial(load_object(f"{__package__}.{_ADAPTERS[scheme]}"), env if is_remote else rest)
-    check_arguments(adapter, arguments, f"env_args of {env}")
+    check_arguments(adapter, arguments, f"env_args of {name}")
     with adapter(**arguments) as trial:
         if is_remote:
             trial.probe()
     return Source(
-        env,
+        name,
         functools.partial(adapter, **arguments),
         seeds_globally=env.startswith(("textarena:", "gem:game:")),
         preload=functools.partial(_import_suite, scheme, rest) if scheme in _SUITES else None,

@@ -17,6 +17,7 @@ from .contract import Message, Observation, ToolCall
 from .errors import EnvError, UsageError
 from .loading import check_arguments, load_object, name_of, suggestion
 from .mcp_tools import McpServer
+from .redaction import hide, scrub
 from .sandbox import Python
 from .search import Search
 from .signatures import evaluated, signature_of
@@ -160,10 +161,10 @@ class ToolEnv(TaskEnv):
             raise
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
-            return f"Error: {'; '.join(problems)}", True
+            return f"Error: {scrub('; '.join(problems))}", True
         except Exception as error:
-            return f"Error: {traceback.format_exception_only(error)[-1].strip()}", True
-        return result if isinstance(result, str) else to_json(result, ensure_ascii=False), False
+            return f"Error: {scrub(traceback.format_exception_only(error)[-1].strip())}", True
+        return hide(result if isinstance(result, str) else to_json(result, ensure_ascii=False)), False
 
     def _load(self, spec: Any) -> list[Tool]:
         options = dict(spec) if isinstance(spec, Mapping) else {"name": spec}
