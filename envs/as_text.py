@@ -16,7 +16,8 @@ class AsText(gymnasium.Wrapper):
 
     Without `parse`, the action space must be `Discrete`; its `actions`, by name, become the `choices`. Gymnasium's toy
     text games and MiniGrid have descriptions, names and rules built in. A reply for which `parse` raises `ValueError`
-    is not played, and pays `invalid_reward`. With `history=False` the agent sees only `system` and the present state.
+    is not played: it pays `invalid_reward`, or without one counts as the dearest move. With `history=False` the agent
+    sees only `system` and the present state.
     """
 
     def __init__(
@@ -28,7 +29,7 @@ class AsText(gymnasium.Wrapper):
         actions: Sequence[str] | None = None,
         system: str | None = None,
         history: bool = True,
-        invalid_reward: float = 0.0,
+        invalid_reward: float | None = None,
     ) -> None:
         super().__init__(env)
         known = description_of(env) or Description("", [], _show)
@@ -53,7 +54,8 @@ class AsText(gymnasium.Wrapper):
         try:
             parsed = self.parse(action)
         except ValueError as error:
-            return self._result(f"That is not an action: {error}\n{self._shown}", self.invalid_reward, False, False, {})
+            reward, info = (0.0, {"unplayed": True}) if self.invalid_reward is None else (self.invalid_reward, {})
+            return self._result(f"That is not an action: {error}\n{self._shown}", reward, False, False, info)
         observation, reward, terminated, truncated, info = self.env.step(parsed)
         if self._won:
             info = {"success": bool(terminated and self._won(float(reward))), **info}

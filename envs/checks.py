@@ -6,12 +6,15 @@ from collections.abc import Callable, Mapping
 from numbers import Integral
 from typing import Any
 
-from .contract import Observation, Step
-from .errors import EnvError, UsageError
+from .contract import Observation, Step, text_of
+from .errors import CrashError, UsageError
+from .messages import normalised
 from .values import snapshot
 
 LONGEST_TEXT = 65_536
 """Characters in a choice, a marker or a stop sequence. They are tokenised before it is known whether they fit."""
+LONGEST_OBSERVATION = 2**24
+"""Characters, in all its messages: about four million tokens."""
 _TEXTS = f"strings of at most {LONGEST_TEXT:,} characters"
 
 
@@ -28,7 +31,7 @@ def _is_flag(value: Any) -> bool:
 
 
 def _is_function(value: Any) -> bool:
-    """A tool's schema, or a call of one."""
+    """A tool's schema."""
     return isinstance(value, dict) and isinstance(value.get("function", value), dict)
 
 
@@ -55,7 +58,7 @@ _STEERING: dict[str, tuple[Callable[[Any], bool], str]] = {
 
 
 class Checker:
-    """Checks the results of one environment. A broken contract is a `UsageError`; a bad reward an `EnvError`."""
+    """Checks the results of one environment. A broken contract is a `UsageError`; a bad reward a `CrashError`."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -83,9 +86,10 @@ class Checker:
         return Step(observation, self._info(info, "step", ended), self._reward(reward, "step"), terminated, truncated)
 
     def finish(self, result: Any) -> Step:
-        """A reward, or a reward and more `info` for the last turn."""
+        """A reward, or a reward and more `info` for the last turn. A reward of None leaves the ending unpriced."""
         reward, info = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
-        return Step("", self._info(info, "finish", ended=True), self._reward(reward, "finish"))
+        info = self._info(info, "finish", ended=True)
+        return Step("", info) if reward is None else Step("", info, self._reward(reward, "finish"), terminated=True)
 
     def _reward(self, reward: Any, method: str) -> float:
         if reward is not None and type(reward) is not float:
@@ -97,19 +101,23 @@ class Checker:
                 raise UsageError(f"{self.name}: the reward of {method} must be a number, not {reprlib.repr(reward)}")
             reward = float(reward.item() if hasattr(reward, "item") else reward)
         if reward is None or not math.isfinite(reward):
-            raise EnvError(f"{self.name}: {method} paid a reward of {reward}, which is not a finite number")
+            raise CrashError(f"{self.name}: {method} paid a reward of {reward}, which is not a finite number")
         return reward
 
     def _observation(self, observation: Any, method: str) -> Observation:
-        if isinstance(observation, str):
-            return str(observation)
-        if is_observation(observation):
-            return [snapshot(message) | {"content": message.get("content") or ""} for message in observation]
-        raise UsageError(
-            f"{self.name}: {method} returned an observation that is not text: {type(observation).__name__} "
-            f"{reprlib.repr(observation)}. Return a string or a list of chat messages, each with a role and text "
-            "content, or wrap the environment in turngym.envs.AsText"
-        )
+        try:
+            checked = str(observation) if isinstance(observation, str) else normalised(observation)
+        except ValueError as error:
+            raise UsageError(
+                f"{self.name}: {method} returned an observation that is not text: {error}. Return a string or a list "
+                "of chat messages, each with a role and text content, or wrap the environment in turngym.envs.AsText"
+            ) from None
+        if (size := len(text_of(checked))) > LONGEST_OBSERVATION:  # A reply can cause this, so it costs one episode.
+            raise CrashError(
+                f"{self.name}: {method} returned an observation of {size:,} characters, and the limit on an "
+                f"observation is {LONGEST_OBSERVATION:,}"
+            )
+        return checked
 
     def _info(self, info: Any, method: str, ended: bool) -> dict[str, Any]:
         if type(info) is not dict and not isinstance(info, Mapping):

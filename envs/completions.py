@@ -6,10 +6,11 @@ import secrets
 import time
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, PositiveInt, field_validator
+from pydantic import BaseModel, Field, PositiveInt, field_validator, model_validator
 
 from .checks import LONGEST_TEXT
 from .contract import Action, Message
+from .messages import content_text, normalised
 from .serving import Content
 
 _Choice = Annotated[str, Field(max_length=LONGEST_TEXT)]
@@ -44,12 +45,18 @@ class _Message(BaseModel):
 
     @field_validator("content", mode="before")
     @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return content or ""
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise ValueError("the policy reads only text")
-        return "\n".join(part["text"] for part in content)
+    def _join_parts(cls, content: Any) -> str:
+        return content_text(content)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_media(cls, message: Any) -> Any:
+        """Some clients send an image beside the content, where it would be dropped as an unknown key."""
+        if isinstance(message, dict):
+            normalised(
+                [{"role": "user", "content": ""} | {key: message[key] for key in message.keys() - cls.model_fields}]
+            )
+        return message
 
 
 class ChatRequest(BaseModel):
@@ -86,17 +93,8 @@ class ChatRequest(BaseModel):
 
     def chat(self) -> list[Message]:
         """The messages as chat templates take them."""
-        names, messages = {}, []
-        for given in self.messages:
-            messages.append(message := given.model_dump(exclude_none=True))
-            names |= {call.id: call.function.name for call in given.tool_calls or ()}
-            if given.role == "developer":
-                message["role"] = "system"
-            if given.tool_call_id in names:
-                message.setdefault("name", names[given.tool_call_id])
-            if not given.tool_calls:  # Templates test for the key.
-                message.pop("tool_calls", None)
-        return messages
+        messages = normalised([given.model_dump(exclude_none=True) for given in self.messages])
+        return [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
 
     def steering(self) -> dict[str, Any]:
         """The `info` that makes the agent's next turn an answer to this request."""

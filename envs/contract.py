@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 Message = dict[str, Any]
 Observation = str | list[Message]
 Stop = Literal["eos", "stop_sequence", "length", "choice"]
-End = Literal["terminated", "truncated", "max_turns", "context_full", "timeout", "error"]
+End = Literal["terminated", "truncated", "max_turns", "context_full", "max_response_length", "timeout", "error"]
 
 FIRST_EVALUATION_SEED = 2**30
 """Training resets environments with seeds below this, and evaluation with the rest below 2**31."""
@@ -44,7 +44,10 @@ class Action(str):
 
 @dataclass(slots=True)
 class Step:
-    """A checked result of `reset`, `step` or `finish`, which the environment can no longer change."""
+    """A checked result of `reset`, `step` or `finish`, which the environment can no longer change.
+
+    That of `finish` is `terminated` if the environment gave a reward.
+    """
 
     observation: Observation
     info: dict[str, Any]

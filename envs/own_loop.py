@@ -21,7 +21,7 @@ from pydantic import ValidationError
 from .completions import ChatRequest
 from .contract import Action, End, Message
 from .errors import EnvError
-from .loading import check_arguments, format_error, require
+from .loading import check_arguments, format_error
 from .serving import Answer, HttpServer, Post
 from .signatures import signature_of
 
@@ -107,7 +107,7 @@ class LoopEnv(gymnasium.Env):
         return messages, 0.0, False, False, info | {"replace_history": True}
 
     async def finish(self, end: End) -> Any:
-        """Refuse further requests. The loop may catch that and still give a reward; if it does not, it gets 0."""
+        """Refuse further requests. The loop may catch that and still give a reward; otherwise the ending has no price."""
         code = "context_length_exceeded" if end == "context_full" else end
         self._refuse((400, {"error": {"message": f"{_BUDGET_SPENT}: {end}", "code": code}}))
         try:
@@ -115,7 +115,7 @@ class LoopEnv(gymnasium.Env):
         except Exception as error:
             if _BUDGET_SPENT not in format_error(error):  # Frameworks wrap errors in their own.
                 raise
-            return 0.0
+            return None
 
     async def close(self) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
         await self._end()
@@ -169,7 +169,6 @@ class OwnLoop(LoopEnv):
         super().__init__(CompletionServer())
         self._play, self._is_async = functools.partial(play, **arguments), inspect.iscoroutinefunction(play)
         self._takes_seed = "seed" in signature_of(play).parameters.keys() - arguments.keys()
-        self._openai = require("openai", "openai")
         self._http: Any = None
 
     @classmethod
@@ -177,11 +176,11 @@ class OwnLoop(LoopEnv):
         """What makes instances, once all has been checked that can be."""
         seed = {"seed": 0} if "seed" in signature_of(play).parameters else {}
         check_arguments(play, {**seed, **arguments}, f"{name} is called as play(client, task, **env_args)", 2)
-        require("openai", "openai")
         return functools.partial(cls, play, **arguments)
 
     async def play(self, task: Any, seed: int | None) -> Any:
-        openai = self._openai
+        import openai  # It takes half a second, which no other environment should pay.
+
         if self._http is None:
             await self.server.__aenter__()
         if self._http is None or self._http.is_closed:

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .config import InteractionConfig, Settings
+from .endings import settled
 from .episode import Episode, Turn, token_rewards
 from .files import EpisodeWriter, read_episodes
 from .manager import InteractionManager
@@ -23,6 +24,7 @@ __all__ = [
     "Turn",
     "collate",
     "read_episodes",
+    "settled",
     "token_rewards",
 ]
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..agents import TokenSequence
 from . import showing
+from .endings import settled, teaches
 from .episode import Episode, token_rewards
 
 
@@ -58,11 +59,12 @@ class InteractionDataProto:
 
 
 def collate(episodes: Sequence[Episode], pad_id: int = 0) -> InteractionDataProto:
-    """Prompts padded on the left to width P, the rest on the right to R. Failed episodes have no row."""
+    """Prompts padded on the left to width P, the rest on the right to R. Rewards are as `settled` gives them."""
+    places = [index for index, episode in enumerate(episodes) if teaches(episode)]
+    learned = dict(zip(places, settled([episodes[index] for index in places]), strict=True))
     rows = [
         (index, sequence, rewards)
-        for index, episode in enumerate(episodes)
-        if not episode.failed
+        for index, episode in learned.items()
         for sequence, rewards in zip(episode.sequences, token_rewards(episode), strict=True)
     ]
     sequences = [sequence for _, sequence, _ in rows]
@@ -78,7 +80,7 @@ def collate(episodes: Sequence[Episode], pad_id: int = 0) -> InteractionDataProt
 
     ids = padded([sequence.tokens for sequence in sequences], pad_id)
     real = padded([np.ones(len(sequence.tokens)) for sequence in sequences], 0)
-    owners = [episodes[index] for index, _, _ in rows]
+    owners = [learned[index] for index, _, _ in rows]
     groups: dict[tuple[int, int], int] = {}
     batch = {
         "prompts": ids[:, :left],

@@ -1,12 +1,13 @@
 """An episode: all that happened in one game, and all that is needed to train on it later."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from itertools import compress, count
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from ..agents import TokenSequence
 from ..envs import Action, End, Message, Stop, ToolCall
+from ..envs.redaction import scrub
 from . import showing
 
 
@@ -29,6 +30,11 @@ class Turn:
     usage: tuple[int, int] = (0, 0)
     """How many tokens the agent read and wrote, if it says."""
 
+    @property
+    def unplayed(self) -> bool:
+        """Whether the environment could not play the reply, and left it to turngym to put a price on that."""
+        return self.info.get("unplayed") is True
+
     @classmethod
     def of(cls, action: Action, state: str = "") -> Self:
         return cls(str(action), 0.0, action.stop, {}, action.reasoning, action.tool_calls, state, usage=action.usage)
@@ -36,7 +42,7 @@ class Turn:
 
 @dataclass(slots=True)
 class Episode:
-    """One game. A failed one (`end` is timeout or error) has no reward."""
+    """One game. A failed one has no reward: its `end` is timeout or error, or its first prompt did not fit."""
 
     id: str = ""
     step: int = 0
@@ -51,6 +57,10 @@ class Episode:
     reward: float | None = None
     end: End = "terminated"
     error: str | None = None
+    crashed: bool = False
+    """Whether it failed after a reply, and not by an outage."""
+    priced: bool = False
+    """Whether a budget ended it, and the environment's `finish` gave the reward for that."""
     info: dict[str, Any] = field(default_factory=dict)
     """What `reset` gave."""
     messages: list[Message] = field(default_factory=list)
@@ -81,8 +91,14 @@ class Episode:
         if self.turns:
             self.turns[-1].reward += reward
 
-    def fail(self, error: str, end: Literal["error", "timeout"] = "error") -> None:
-        self.reward, self.end, self.error = None, end, error
+    def fail(self, error: str, end: End = "error", outage: bool = False) -> None:
+        self.reward, self.end, self.error = None, end, scrub(error)
+        self.crashed = bool(self.turns) and not outage
+
+
+def group_of(episode: Episode) -> Hashable:
+    """Equal for the episodes of one group, even in a batch that holds several steps or runs."""
+    return episode.step, episode.group, episode.seed
 
 
 def in_order(episodes: Iterable[Episode]) -> list[Episode]:

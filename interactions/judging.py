@@ -46,7 +46,7 @@ async def _pay(judge: Callable[[list[Episode]], Any], episodes: list[Episode], t
         late = limit.expired()
         cause = f"timed out after {timeout:g} s" if late else f"failed\n{traceback.format_exc()}"
         for episode in episodes:
-            episode.fail(f"group_reward {cause}", "timeout" if late else "error")
+            episode.fail(f"group_reward {cause}", "timeout" if late else "error", outage=True)
         return
     rewards = rewards.tolist() if hasattr(rewards, "tolist") else rewards
     if not isinstance(rewards, Sequence) or len(rewards) != len(episodes):

@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from ..agents import Agent, Sampling
 from ..envs import EnvPool, Isolation, UsageError, load_tasks
+from ..envs.mixture import shared_columns
 from .background import iterate, rare_collections, wait_for
 from .config import InteractionConfig
+from .endings import teaches
 from .episode import Episode, in_order
-from .files import EpisodeWriter, step_file
+from .files import EpisodeWriter, claim_step, step_file
 from .judging import Judge
 from .play import Player
 from .schedule import derive, task_row, task_seed
@@ -74,7 +76,7 @@ class InteractionManager:
         return iterate(lambda emit: self._rollout(env, emit, **options), self.config.batch_size or _IN_FLIGHT)
 
     def collate(self, episodes: Sequence[Episode]) -> InteractionDataProto:
-        """The padded batch, with a row for each sequence of the episodes that did not fail."""
+        """The padded batch, with a row for each sequence of the episodes that there is something to learn from."""
         from .batch import collate
 
         chat = getattr(self.agent, "chat", None)
@@ -82,7 +84,7 @@ class InteractionManager:
 
     def run_agent_loop(self, gen_batch: InteractionDataProto) -> InteractionDataProto:
         """Play the instances in `no_tensor_batch["envs"]`, or without them one turn from `input_ids`, and collate."""
-        envs, player, step = gen_batch.no_tensor_batch.get("envs"), self._player(), self._next_step()
+        envs, player = gen_batch.no_tensor_batch.get("envs"), self._player()
         seed = self._random.getrandbits(63)
         openings: Any
         if envs is not None:
@@ -92,6 +94,7 @@ class InteractionManager:
             pools = [EnvPool.borrowing(env) for env in envs]
         else:
             pools, openings = [], _prompts(gen_batch)
+        step = self._next_step()
         episodes = [self._episode(player, step, row, 0) for row in range(len(openings))]
 
         async def play(row: int) -> list[Episode]:
@@ -105,7 +108,7 @@ class InteractionManager:
             for pool in pools:
                 stack.enter_context(pool)
             wait_for(self._run(map(play, range(len(episodes))), len(episodes), step))
-        if lost := [episode for episode in episodes if episode.failed or not episode.sequences]:
+        if lost := [episode for episode in episodes if not (teaches(episode) and episode.sequences)]:
             cause = lost[0].error or f"it ended as {lost[0].end}, with no tokens"
             warnings.warn(f"{len(lost)} of {len(episodes)} episodes have no row. The first: {cause}", stacklevel=2)
         return self.collate(episodes)
@@ -130,10 +133,10 @@ class InteractionManager:
             raise UsageError(f"groups and group_size must be at least 1, not {groups} and {group_size}")
         numbers = groups if isinstance(groups, Sized) else range(groups)
         seed = self._random.getrandbits(63) if seed is None else seed
-        step = self._next_step() if step is None else step
-        player, rows = self._player(), None if tasks is None else load_tasks(tasks)
         judge = None if group_reward is None else Judge(group_reward, group_size, self.config.env_timeout)
         pool = env if isinstance(env, EnvPool) else EnvPool(env, env_args, env_isolation, max_envs)
+        player, rows = self._player(), None if tasks is None else load_tasks(tasks, shared_columns(pool._members))
+        step = self._next_step() if step is None else step
 
         async def play(group: int, member: int) -> list[Episode]:
             episode, number = self._episode(player, step, group, member), first_task + group
@@ -199,7 +202,7 @@ class InteractionManager:
 
     def _next_step(self) -> int:
         folder = self.config.output_dir
-        return next(step for step in self._steps if not (folder and step_file(folder, step).exists()))
+        return next(step for step in self._steps if not folder or claim_step(folder, step))
 
 
 def _prompts(data: InteractionDataProto) -> list[list[int]]:

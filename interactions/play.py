@@ -9,16 +9,28 @@ from typing import Any
 from ..agents import Agent, ContextFullError, Reply, Request, Sampling, Transcript
 from ..agents.types import assistant_message, is_open
 from ..envs import Action, End, EnvError, EnvPool, Instance, Message, Observation, Step, UsageError, to_json
-from ..envs.checks import Checker
+from ..envs.checks import LONGEST_TEXT, Checker
 from ..envs.contract import as_messages, text_of
+from ..envs.errors import CrashError
 from .config import InteractionConfig
+from .endings import BUDGETS, charge_for_turns_left
 from .episode import Episode, Turn
+
+_NO_ROOM = (
+    "the first prompt leaves no room for a reply within interaction.max_prompt_length, interaction.max_start_length or "
+    "the model's own limit"
+)
 
 
 def _state(step: Step) -> str:
     state = step.info.get("state")
     text = text_of(step.observation) if state is None else to_json(state, sort_keys=True)
     return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).hexdigest()
+
+
+def _only_reasoned(turn: Turn, hidden: bool) -> bool:
+    """Whether a reply spent all its tokens on reasoning, which an API may keep `hidden`, and so is no action."""
+    return turn.stop == "length" and bool(hidden or turn.reasoning) and not (turn.action.strip() or turn.tool_calls)
 
 
 class Conversation:
@@ -28,6 +40,8 @@ class Conversation:
         self.log = log
         """Everything that was said, whatever the agent still sees of it."""
         self.system = [{"role": "system", "content": first.info["system"]}] if first.info.get("system") else []
+        self._read = 0, 0
+        """How far into `log` the agent has got: the place of its last reply, and the length of that."""
         self.restart(first.observation)
 
     def restart(self, observation: Observation) -> None:
@@ -46,6 +60,21 @@ class Conversation:
         if self.starts[-1:] != [len(self.seen)]:
             self.starts.append(len(self.seen))
         self.add([message])
+
+    def mark_as_read(self) -> None:
+        self._read = len(self.log) - 1, len(self.log[-1]["content"] or "")
+
+    def shorten_unread(self) -> None:
+        """Of what the agent never saw, keep only the first `LONGEST_TEXT` characters in `log`."""
+        first, read = self._read
+        room = read + LONGEST_TEXT
+        for at, message in enumerate(self.log[first:], first):
+            if len(text := message["content"] or "") > room:
+                dropped = sum(len(each["content"]) for each in self.log[at:]) - room
+                note = f"... [and {dropped:,} more characters, which the agent never saw]"
+                self.log[at:] = [message | {"content": text[:room] + note}]
+                return
+            room -= len(text)
 
     def add(self, messages: list[Message]) -> None:
         self.seen += messages
@@ -81,15 +110,25 @@ class Player:
             try:
                 first = await self._begin(episode, env, opening)
                 episode.info = first.info
-                episode.end = await self._turns(episode, env, first, seed)
+                conversation = Conversation(episode.messages, first)
+                try:
+                    episode.end = await self._turns(episode, env, conversation, first, seed)
+                finally:
+                    conversation.shorten_unread()
                 episode.reward = sum((turn.reward for turn in episode.turns), 0.0)
-                if episode.end in ("max_turns", "context_full"):
-                    last = await env.finish(episode.end, self.config.env_timeout)
-                    episode.add_reward(last.reward)
-                    if episode.turns:
-                        episode.turns[-1].info |= last.info
+                if episode.end in BUDGETS:
+                    await self._finish(episode, env)
             except EnvError as error:
-                episode.fail(str(error), error.end)
+                episode.fail(str(error), error.end, outage=not isinstance(error, CrashError))
+
+    async def _finish(self, episode: Episode, env: Instance) -> None:
+        last = await env.finish(episode.end, self.config.env_timeout)
+        if not episode.turns:
+            return episode.fail(_NO_ROOM, "context_full")
+        episode.priced = last.terminated
+        episode.add_reward(last.reward)
+        episode.turns[-1].info |= last.info
+        charge_for_turns_left(episode, self.config.max_turns)
 
     async def _begin(self, episode: Episode, env: Instance, opening: Observation | None) -> Step:
         if opening is not None:
@@ -110,14 +149,13 @@ class Player:
         try:
             reply = await self._ask([], 0, {}, None, transcript, seed)
         except ContextFullError:
-            episode.end = "context_full"
+            episode.fail(_NO_ROOM, "context_full")
         else:
             episode.messages.append(reply.message)
             episode.turns.append(Turn.of(reply.action))
 
-    async def _turns(self, episode: Episode, env: Instance, step: Step, seed: int) -> End:
-        config, tools = self.config, step.info.get("tools")
-        conversation, transcript = Conversation(episode.messages, step), Transcript(episode.sequences)
+    async def _turns(self, episode: Episode, env: Instance, conversation: Conversation, step: Step, seed: int) -> End:
+        config, tools, transcript = self.config, step.info.get("tools"), Transcript(episode.sequences)
         for number in range(config.max_turns):
             messages = conversation.visible(config.history_turns)
             try:
@@ -125,10 +163,13 @@ class Player:
             except ContextFullError:
                 return "context_full"
             conversation.add_reply(reply.message)
+            conversation.mark_as_read()
             episode.turns.append(turn := Turn.of(reply.action, _state(step)))
             turn.message = len(episode.messages) - 1
+            if _only_reasoned(turn, hidden=not episode.sequences):
+                return "max_response_length"
             if not self._is_legal(reply.action, step.info.get("choices")):
-                raise EnvError(f"the agent's reply {reply.action[:200]!r} is not one of the choices")
+                raise CrashError(f"the agent's reply {reply.action[:200]!r} is not one of the choices")
 
             step = await env.step(reply.action, config.env_timeout)
             observation = self._cut(step.observation)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..interactions import Episode, token_rewards
+from ..interactions.episode import group_of
 
 
 @dataclass
@@ -41,7 +42,7 @@ class Batch:
     expert_mask: Tensor
     """[B] bool: rows that were read as data, not sampled. They have no `rollout_logprobs` and no advantage."""
     rollout_logprobs: Tensor
-    """[B,T] as the sampler recorded them."""
+    """[B,T] as the sampler recorded them; NaN where it gave none."""
     old_logprobs: Tensor
     """[B,T] under the policy as it was before this step's first update."""
     scored: Tensor
@@ -63,7 +64,7 @@ class Batch:
 
     @classmethod
     def of(cls, episodes: Sequence[Episode], experts: Sequence[Episode] = ()) -> Self:
-        """The batch of these episodes, none of them failed: first the sampled ones, then those read as data."""
+        """The batch of these episodes: first the sampled ones, as `settled` gives them, then those read as data."""
         rows = [*episodes, *experts]
         lengths = torch.tensor([sum(sum(sequence.mask) for sequence in row.sequences) for row in rows])
         mask = torch.arange(max(1, int(lengths.max()))) < lengths[:, None]
@@ -166,11 +167,6 @@ class Prediction:
 def spread(values: Tensor, mask: Tensor) -> Tensor:
     """Lay values out where the mask is set, row by row, and 0 elsewhere.  [N,...], [B,T] -> [B,T,...]"""
     return values.new_zeros(*mask.shape, *values.shape[1:]).index_put((mask,), values)
-
-
-def group_of(episode: Episode) -> Hashable:
-    """Equal for the episodes of one group, even in a batch that holds several steps or runs."""
-    return episode.step, episode.group, episode.seed
 
 
 def _numbered(keys: Iterable[Hashable]) -> Tensor:

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 from ..envs import EnvError, UsageError
 from ..interactions import Episode, read_episodes
-from .batch import group_of
+from ..interactions.episode import group_of
 from .config import TrainConfig
 from .rounds import Rounds
 from .run_folder import step_of

@@ -8,6 +8,9 @@ from ..envs import UsageError
 if TYPE_CHECKING:
     from .config import AlgorithmConfig, RolloutConfig, TrainConfig
 
+MOST_EPISODES = 2**18
+"""In a step, all of which is held in memory."""
+
 _SHAPING = "cliprange_reward scale_reward ref_std mask_truncated penalty_factor cache_length kl_penalty_fn"
 _CLIP = "clip_range_low clip_range_high"
 _READS = {
@@ -41,6 +44,11 @@ _READS = {
 
 def check_algorithm(config: TrainConfig) -> None:
     settings, record = config.algorithm, config.algorithm.record
+    if config.groups * config.group_size > MOST_EPISODES:
+        raise UsageError(
+            f"a step of {config.groups:,} groups of {config.group_size:,} is over the limit of {MOST_EPISODES:,} "
+            "episodes, all of which are held in memory; lower groups or group_size, and raise steps"
+        )
     if all(getattr(settings, kind) in parts for kind, parts in _READS.items()):
         _check_parts(config)
         _check_options(settings)

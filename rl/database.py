@@ -17,6 +17,7 @@ from typing import Any
 import filelock
 
 from ..envs import UsageError, require
+from ..envs.redaction import scrub
 from ..interactions import Episode
 from ..interactions.files import from_record, to_line
 from .run_folder import RunFolder, make_folder
@@ -68,11 +69,9 @@ class Database:
             _schema.create_all(connection)
             row = {"run": self._run, "settings": json.dumps(folder.identity)}
             connection.execute(self._insert(_runs).values(row).on_conflict_do_nothing())
-        before, now = json.loads(self.state().settings), folder.identity
-        for key in sorted(key for key in {*before, *now} if before.get(key) != now.get(key)):
+        if difference := folder.difference(json.loads(self.state().settings)):
             raise UsageError(
-                f"the buffer of {folder.path} is that of a different run: its {key} is {before.get(key, 'unset')!r}, "
-                f"not {now.get(key, 'unset')!r}; set another output_dir"
+                f"the buffer of {folder.path} is that of a different run: {difference}; set another output_dir"
             )
 
     def state(self) -> Any:
@@ -147,7 +146,7 @@ class Database:
             with self._engine.begin() as connection:
                 yield connection
         except sql.exc.DBAPIError as error:
-            raise ConnectionError(f"the buffer {self._engine.url} failed: {error.orig}") from None
+            raise ConnectionError(scrub(f"the buffer {self._engine.url} failed: {error.orig}")) from None
 
 
 def _engine(source: str | None, file: str) -> Any:

@@ -1,53 +1,40 @@
 """Evaluation: play on seeds and rows that training never sees, and say how sure the result is.
 
-Episodes of one task are not independent, so intervals count tasks, not episodes.
+Every episode counts, however it ended. A task that is played again, in its group or in another, is still one task.
 """
 
 import contextlib
-import copy
 import itertools
-import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from ..envs import UsageError
+from ..envs.identity import task_identity
 from ..interactions import Episode, InteractionConfig, Summary
+from ..interactions.summary import Tally
 from .config import RolloutConfig, TrainConfig
 from .config_files import merged, refuse_recorded_objects, without_training
+from .intervals import pass_at_k, reward_interval, success_interval
 from .play import Player, TextFunction, agent_for, call_with_text, output_of
-from .run_folder import require_unused
-from .saved_runs import require_same_split
-
-_Z = 1.96
-"""Of a two-sided 95% interval."""
+from .run_folder import fresh_folder, require_unused
 
 
 class Evaluator:
     """Plays the [eval] rows, or else those that it takes from `player`, with the [eval] settings."""
 
-    def __init__(self, player: Player, metric_fn: TextFunction | None = None) -> None:
-        config, settings = player.config, player.config.eval
-        self.config, self.metric_fn, self._shared_pool, self._sampled = config, metric_fn, player.pool, 0
-        self.player = copy.copy(player)
-        if settings.env is not None or settings.env_args:
-            changes = {"env_args": merged(config.env_args, settings.env_args)}
-            if settings.env is not None:
-                changes = {"env": settings.env, "env_args": settings.env_args, "reward": None}
-            self.player = Player(config.model_copy(update=changes | {"tasks": None}), player.reward_fn)
-        self.player.tasks = player.hold_out()
-        if settings.tasks is not None:
-            self.player.use(settings.tasks)
+    def __init__(self, player: Player, metric_fn: TextFunction | None = None, run: Any = None) -> None:
+        self.config, self.metric_fn, self._shared_pool, self._sampled = player.config, metric_fn, player.pool, 0
+        self.player = player.split_off(run)
         self.summary = Summary()
         """Of the latest evaluation's episodes."""
 
     @property
     def ready(self) -> bool:
         """Whether there is something to play, and something to measure."""
-        has_rows = self.player.tasks is None or len(self.player.tasks) > 0
-        return self.player.ready and has_rows and (self.player.rewarded or self.metric_fn is not None)
+        return self.player.ready and self.player.can_evaluate and (self.player.rewarded or self.metric_fn is not None)
 
     @property
     def groups(self) -> int:
@@ -110,20 +97,21 @@ class Evaluator:
 
     def _measure(self, episodes: Iterable[Episode], agent: Any) -> dict[str, float]:
         summary, kept = Summary(), []
-        rewards: dict[int, list[float]] = defaultdict(list)
-        successes: dict[int, list[bool | None]] = defaultdict(list)
+        tasks, groups = defaultdict[tuple[str, Hashable], Tally](Tally), defaultdict[int, Tally](Tally)
         for episode in episodes:
-            summary.add(episode)
-            self.summary.add(episode)
-            if episode.reward is not None:
-                rewards[episode.group].append(episode.reward)
-                successes[episode.group].append(episode.success)
-                kept += [episode] if self.metric_fn else []
+            task = episode.seed if episode.task is None else task_identity(episode.task)
+            for each in summary, self.summary, tasks[episode.env, task], groups[episode.group]:
+                each.add(episode)
+            kept += [episode] if self.metric_fn and not episode.failed else []
+        summary.require_a_turn()
         results = summary.metrics()
-        if rewards and self.player.rewarded:
-            results |= reward_interval(list(rewards.values()))
-            if any(flag is not None for flags in successes.values() for flag in flags):
-                results |= success_rates([[bool(flag) for flag in flags] for flags in successes.values()])
+        if "reward/mean" in results and self.player.rewarded:
+            results |= reward_interval(
+                [(summary.reward_of(env, each), each.episodes) for (env, _), each in tasks.items()]
+            )
+            if "success/mean" in results:
+                results |= success_interval([(each.successes, each.episodes) for each in tasks.values()])
+                results |= pass_at_k([(each.successes, each.episodes) for each in groups.values()])
         else:
             results = {key: value for key, value in results.items() if not key.startswith(("reward", "success"))}
         if self.metric_fn and kept:
@@ -146,30 +134,6 @@ def _guided(agent: Any, guide: Any) -> Iterator[None]:
         agent.guide = before
 
 
-def reward_interval(groups: list[list[float]]) -> dict[str, float]:
-    """The mean over tasks of each task's mean reward, with a normal 95% interval if there are two tasks or more."""
-    means = [statistics.fmean(rewards) for rewards in groups]
-    mean = statistics.fmean(means)
-    if len(means) < 2:
-        return {"reward/mean": mean}
-    reach = _Z * statistics.stdev(means) / math.sqrt(len(means))
-    return {"reward/mean": mean, "reward/low": mean - reach, "reward/high": mean + reach}
-
-
-def success_rates(groups: list[list[bool]]) -> dict[str, float]:
-    """The success rate with Wilson's 95% interval, and unbiased estimates of pass@k."""
-    tasks, size = len(groups), max(map(len, groups))
-    rate = statistics.fmean(statistics.fmean(flags) for flags in groups)
-    centre = (rate + _Z**2 / (2 * tasks)) / (1 + _Z**2 / tasks)
-    reach = _Z * math.sqrt(rate * (1 - rate) / tasks + (_Z / (2 * tasks)) ** 2) / (1 + _Z**2 / tasks)
-    results = {"success/mean": rate, "success/low": max(0.0, centre - reach), "success/high": min(1.0, centre + reach)}
-    for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
-        enough = (flags for flags in groups if len(flags) >= k)
-        misses = (math.comb(flags.count(False), k) / math.comb(len(flags), k) for flags in enough)
-        results[f"pass@{k}"] = 1 - statistics.fmean(misses)
-    return results
-
-
 def evaluator_for(
     settings: Mapping[str, Any], changes: Mapping[str, Any], reward_fn: Any = None, metric_fn: Any = None
 ) -> Evaluator:
@@ -187,12 +151,8 @@ def evaluator_for(
     values = merged(moved(playing) if playing == settings else playing, moved(changes))
     refuse_recorded_objects(values)
     config = RolloutConfig(**values)
-    player = Player(config, reward_fn)
-    holds_out = player.tasks is not None and config.eval.tasks is None
-    if holds_out:
-        require_same_split(settings.get("output_dir"), len(player.tasks or ()), config.eval.holdout)
-    evaluator = Evaluator(player, metric_fn)
-    if holds_out and not evaluator.player.tasks:
+    evaluator = Evaluator(Player(config, reward_fn), metric_fn, settings.get("output_dir"))
+    if not evaluator.player.can_evaluate:
         raise UsageError("the run has too few tasks to hold any out; give rows to evaluate on as eval.tasks")
     if not evaluator.ready:
         evaluator.player.require_game()
@@ -227,5 +187,5 @@ def evaluate(
     if isinstance(config, TrainConfig):
         settings["steps"] = config.steps
     evaluator = evaluator_for(settings, changes, reward_fn, metric_fn)
-    with evaluator.player.pool:
+    with fresh_folder(evaluator.config.output_dir), evaluator.player.pool:
         return evaluator.run(*load_policy(evaluator.config), folder=evaluator.config.output_dir)

@@ -130,8 +130,11 @@ def kl(difference: Tensor, estimator: str) -> Tensor:
 
 
 def importance_weights(batch: Batch, config: AlgorithmConfig) -> Tensor:
-    """Truncated weights that correct for a sampler whose policy was not quite the trainer's.  [B,T]"""
-    change = (batch.old_logprobs - batch.rollout_logprobs) * ~batch.expert_mask[:, None]
+    """Truncated weights that correct for a sampler whose policy was not quite the trainer's.  [B,T]
+
+    Where the sampler gave no log-prob, there is nothing to correct by, and the weight is 1.
+    """
+    change = (batch.old_logprobs - batch.rollout_logprobs).nan_to_num(0.0) * ~batch.expert_mask[:, None]
     if config.importance_sampling == "sequence":
         change = _row_sum(change, batch)
     return _ratio(change).clamp(max=config.importance_threshold) * batch.mask

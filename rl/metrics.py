@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from ..interactions import Episode, Summary
+from ..interactions import Episode, Summary, settled
 from .batch import Batch
 from .losses import kl
 
@@ -17,7 +17,7 @@ def play_stats(episodes: list[Episode]) -> dict[str, float]:
     """What the environments paid, before any strategy chose among episodes."""
     if not episodes:
         return {}
-    rewards = Counter(group for group, _ in {(each.group, each.reward) for each in episodes if not each.failed})
+    rewards = Counter(group for group, _ in {(each.group, each.reward) for each in settled(episodes)})
     mixed = {"groups/mixed": sum(count > 1 for count in rewards.values()) / len(rewards)}
     return Summary(episodes).metrics() | (mixed if len({each.group for each in episodes}) < len(episodes) else {})
 
@@ -25,12 +25,13 @@ def play_stats(episodes: list[Episode]) -> dict[str, float]:
 def policy_stats(batch: Batch, has_reference: bool) -> dict[str, float]:
     """What the step's log-probs, from before its update, say of the policy."""
     sampled, stats = batch.sampled & ~batch.expert_mask[:, None], {}
-    if sampled.any():
-        stats["entropy"] = -batch.rollout_logprobs[sampled].mean()
-    if (both := sampled & batch.scored[:, None]).any():
+    known, scored = sampled & ~batch.rollout_logprobs.isnan(), sampled & batch.scored[:, None]
+    if known.any():
+        stats["entropy"] = -batch.rollout_logprobs[known].mean()
+    if (both := known & scored).any():
         stats["logprob_gap"] = (batch.old_logprobs - batch.rollout_logprobs)[both].abs().mean()
-        if has_reference:
-            stats["kl"] = kl(batch.old_logprobs - batch.ref_logprobs, "k3")[both].sum() / both.any(1).sum()
+    if has_reference and scored.any():
+        stats["kl"] = kl(batch.old_logprobs - batch.ref_logprobs, "k3")[scored].sum() / scored.any(1).sum()
     return {name: float(value) for name, value in stats.items()}
 
 

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from ..envs import EnvError, UsageError
-from ..interactions import Episode, EpisodeWriter
+from ..interactions import Episode, EpisodeWriter, Summary
+from ..interactions.endings import BUDGETS
 from ..interactions.episode import in_order
 from ..interactions.files import step_file
 from ..interactions.vocabulary import keep_tokenizer
@@ -169,6 +170,8 @@ class Rounds:
         return in_order([episode for each in self.ranks.gather(part) for episode in each])
 
     def _checked(self, episodes: list[Episode], step: int) -> list[Episode]:
+        if not self._task:  # Later on, a round of long prompts is bad luck, and the run goes on.
+            Summary(episodes).require_a_turn()
         if failed := too_many_failures(episodes):
             raise EnvError(
                 f"{len(failed)} of {len(episodes)} episodes failed in step {step}. The first:\n{failed[0].error}"
@@ -183,9 +186,10 @@ def write(file: Path, episodes: Iterable[Episode]) -> None:
 
 
 def too_many_failures(episodes: list[Episode]) -> list[Episode]:
-    """The failed episodes, if they are over half."""
-    failed = [episode for episode in episodes if episode.failed]
-    return failed if 2 * len(failed) > len(episodes) else []
+    """The failed episodes, if they are over half. A prompt that did not fit counts neither way."""
+    begun = [episode for episode in episodes if episode.turns or episode.end not in BUDGETS]
+    failed = [episode for episode in begun if episode.failed]
+    return failed if 2 * len(failed) > len(begun) else []
 
 
 def _relabelled(episodes: list[Episode], step: int, first: int) -> list[Episode]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..envs import UsageError
+from ..interactions.endings import capped
 from .batch import Batch
 from .config import AlgorithmConfig
 from .losses import kl
@@ -51,9 +52,20 @@ def estimate_advantages(batch: Batch, config: AlgorithmConfig, moments: Moments,
         raise UsageError(f"the advantage {config.advantage!r} must be [B] or [B,T], not {list(advantages.shape)}")
     # Only now, so that the reward of a cut reply still counts in the returns of the turns before it.
     mask = played.mask & ~_cut_tokens(played) if config.mask_truncated else played.mask
-    batch.advantages[rows] = torch.where(mask, advantages.view(len(rows), -1), 0).float()
+    batch.advantages[rows] = _capped(played, torch.where(mask, advantages.view(len(rows), -1), 0), mask).float()
     batch.mask[rows], batch.returns[rows] = mask, returns.float()
     return moments
+
+
+def _capped(batch: Batch, advantages: Tensor, mask: Tensor) -> Tensor:
+    """Lower each bad ending by as much as its mean advantage exceeds its cap.  [B,T] -> [B,T]
+
+    Settled rewards are not enough: a discount, a penalty or a value head can each put a short episode back on top.
+    """
+    rows = mask.any(1).nonzero()[:, 0]
+    means = advantages[rows].double().sum(1) / mask[rows].sum(1)
+    caps = means.new_tensor(capped([batch.episodes[row] for row in rows.tolist()], means.tolist()))
+    return advantages - means.new_zeros(len(batch)).index_put((rows,), means - caps)[:, None] * mask
 
 
 def scale_rewards(batch: Batch, config: AlgorithmConfig, moments: Moments) -> Moments:

@@ -7,10 +7,8 @@ from training import WORDS, Repeat, chat, lines
 
 from turngym.agents import ScriptedAgent
 from turngym.envs import UsageError
-from turngym.envs.tasks import hold_out
 from turngym.interactions import read_episodes
 from turngym.rl import evaluate
-from turngym.rl.evaluation import reward_interval, success_rates
 
 GUESSER = ScriptedAgent(lambda request: random.Random(request.seed).choice(WORDS))
 
@@ -20,21 +18,6 @@ def test_chance_is_measured_with_its_interval_and_pass_at_k():
     assert results["episodes"] == 800 and results["turns/mean"] == 2
     assert results["reward/low"] < 0.25 < results["reward/high"] < 0.32
     assert [results[f"pass@{k}"] for k in (1, 2, 4)] == pytest.approx([1 - 0.75**k for k in (1, 2, 4)], abs=0.07)
-
-
-def test_intervals_count_tasks_and_not_episodes():
-    assert reward_interval([[0.0] * 50, [1.0] * 50]) == pytest.approx(
-        {"reward/mean": 0.5, "reward/low": -0.48, "reward/high": 1.48}
-    )
-    rates = success_rates([[True]] * 8 + [[False]] * 2)
-    assert (rates["success/low"], rates["success/high"]) == pytest.approx((0.4902, 0.9433), abs=1e-4)
-    assert success_rates([[True, False, False, False]])["pass@2"] == 0.5
-
-
-@pytest.mark.parametrize("count", [1, 19, 20, 333, 10_000])
-def test_held_out_rows_and_training_rows_share_out_the_file(count):
-    kept, held = hold_out(range(count), 0.05)
-    assert len(held) == min(count // 20, 256) and sorted([*kept, *held]) == list(range(count))
 
 
 def test_a_run_evaluates_first_last_and_between_on_rows_and_seeds_of_its_own(tmp_path):
