@@ -9,11 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from .columns import Columns
+from .decoding import read_text
 from .errors import UsageError
 from .loading import require
-from .tasks import load_tasks, read_text
+from .tasks import load_tasks
 
 _indexing = threading.Lock()
+_COLUMNS = Columns(others=("text", "contents", "title"))
 
 
 class Search:
@@ -71,7 +74,7 @@ def _passages(corpus: Any) -> list[str]:
         texts = ((path.stem, read_text(path).replace("\r\n", "\n")) for path in files)
         return [f"{title}: {part.strip()}" for title, text in texts for part in text.split("\n\n") if part.strip()]
     passages = []
-    for number, row in enumerate(load_tasks(corpus), 1):
+    for number, row in enumerate(load_tasks(corpus, _COLUMNS), 1):
         row = row if isinstance(row, Mapping) else {"text": row}
         if not isinstance(text := row.get("text", row.get("contents")), str):
             raise UsageError(f"row {number} of the corpus has no `text` or `contents`; its keys are {', '.join(row)}")

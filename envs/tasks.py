@@ -1,52 +1,47 @@
-"""Task files, as sequences of rows. Rows arrive as they were written: uneven keys, nesting and all."""
+"""Task and data files, as sequences of rows. Rows arrive as they were written: uneven keys, nesting and all."""
 
-import codecs
-import csv
-import io
-import itertools
 import json
 import os
-import random
 import re
-from bisect import bisect_right
-from collections import Counter
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from .columns import Columns
+from .decoding import read_text
 from .errors import UsageError
-from .loading import require
-from .rows import Rows
+from .frames import is_frame, read_frame, read_parquet
+from .rows import MAX_DEPTH, MAX_TASK_SIZE, RowRules, Rows
+from .tables import read_delimited, read_workbook
 
-_MOST_HELD_OUT = 256
-_HEAD = 10
-"""The lines of a table that are searched for its header."""
+_USUAL = Columns(answers=("answer",), others=("prompt",))
 
 
-def load_tasks(source: Any, columns: Columns | None = None, max_size: int = 8_000_000) -> Sequence[Any]:
-    """The rows of a JSONL, JSON, CSV, TSV or Parquet file, a `datasets` object, a data frame or a list."""
-    rows = _read(Path(source).expanduser()) if isinstance(source, str | os.PathLike) else as_given(source)
+def load_tasks(source: Any, columns: Columns = _USUAL, max_size: int = MAX_TASK_SIZE) -> Sequence[Any]:
+    """The rows of a JSONL, JSON, CSV, TSV, Parquet or workbook file, a `datasets` object, a data frame or a list.
+
+    `columns` are those that will be read, and are found however they are capitalised. A row of over `max_size`
+    characters is refused.
+    """
+    is_file = isinstance(source, str | os.PathLike)
+    rules = RowRules(str(source) if is_file else "the list", columns, max_size)
+    rows = _read(Path(source).expanduser(), rules) if is_file else _adopt(source, rules)
     if not len(rows):
-        raise UsageError(f"{source if isinstance(source, str | os.PathLike) else 'tasks'} has no rows")
-    return rows
-
-
-def hold_out(tasks: Sequence[Any], fraction: float) -> tuple[Sequence[Any], Sequence[Any]]:
-    """The rows to train on and those to evaluate on. The cut is the same for every seed, so that runs compare."""
-    held = sorted(random.Random(0).sample(range(len(tasks)), min(_MOST_HELD_OUT, int(len(tasks) * fraction))))
-    kept_before = [index - count for count, index in enumerate(held)]
-    kept = Rows(len(tasks) - len(held), lambda at: tasks[at + bisect_right(kept_before, at)])
-    return kept, Rows(len(held), lambda at: tasks[held[at]])
+        raise UsageError(f"{rules.name} has no rows")
+    return rows if rows is source else _respelled(rows, columns)
 
 
 def as_given(source: Any) -> Sequence[Any]:
+    """The rows of a Python object, neither checked nor restored."""
     if isinstance(source, Mapping):
         raise UsageError(f"tasks must be rows, not a dict of {', '.join(map(str, source))}: pick one split")
     if isinstance(source, Sequence):
         return source
     if hasattr(source, "iloc"):
         return source.to_dict("records")
+    if hasattr(source, "to_pylist"):
+        return Rows(len(source), lambda at: source.slice(at, 1).to_pylist()[0])
     if hasattr(source, "__len__") and hasattr(source, "__getitem__"):
         return Rows(len(source), source.__getitem__)
     if isinstance(source, Iterable):
@@ -54,140 +49,95 @@ def as_given(source: Any) -> Sequence[Any]:
     raise UsageError(f"tasks must be a file or a sequence of rows, not {type(source).__name__}")
 
 
-def _read(path: Path) -> Sequence[Any]:
+def _adopt(source: Any, rules: RowRules) -> Sequence[Any]:
+    if isinstance(source, Rows):
+        return source
+    if is_frame(source):
+        return read_frame(source, rules)
+    if isinstance(rows := as_given(source), list | tuple):
+        return _checked(rows, rules)
+    return Rows(len(rows), lambda at: rules.check(rows[at], at + 1))  # It may make each row when asked.
+
+
+def _checked(rows: Sequence[Any], rules: RowRules) -> Rows:
+    for number, row in enumerate(rows, 1):
+        rules.check(row, number)
+    return Rows(len(rows), rows.__getitem__, rows.__iter__)
+
+
+def _respelled(rows: Sequence[Any], columns: Columns) -> Sequence[Any]:
+    if not (names := columns.spellings(first) if isinstance(first := rows[0], dict) else {}):
+        return rows
+
+    def renamed(row: Any) -> Any:
+        return {names.get(key, key): value for key, value in row.items()} if isinstance(row, dict) else row
+
+    return Rows(len(rows), lambda at: renamed(rows[at]), lambda: map(renamed, rows))
+
+
+def _read(path: Path, rules: RowRules) -> Sequence[Any]:
     readers = {
-        ".jsonl": _jsonl,
-        ".ndjson": _jsonl,
+        **dict.fromkeys((".jsonl", ".ndjson"), _jsonl),
         ".json": _json,
-        ".csv": _table,
-        ".tsv": _table,
-        ".parquet": _parquet,
+        **dict.fromkeys((".csv", ".tsv"), read_delimited),
+        ".parquet": read_parquet,
+        **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), read_workbook),
     }
     if not path.is_file():
         raise UsageError(f"there is no task file {path}")
     if path.suffix.lower() not in readers:
         raise UsageError(f"{path}: a task file ends in one of {', '.join(readers)}")
-    try:
-        return readers[path.suffix.lower()](path)
-    except RecursionError:
-        raise UsageError(f"{path} holds JSON that is nested too deeply") from None
+    return readers[path.suffix.lower()](path, rules)
 
 
-def read_text(path: Path) -> str:
-    """A UTF-8 file's text, without byte-order mark."""
-    try:
-        return codecs.decode(path.read_bytes(), "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8") from None
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-
-
-def _jsonl(path: Path) -> Sequence[Any]:
+def _jsonl(path: Path, rules: RowRules) -> Sequence[Any]:
     text = read_text(path)
-    return _json_list(path, text) if text[:100].lstrip().startswith("[") else _json_lines(path, text)
+    return _json_list(text, rules) if text[:100].lstrip().startswith("[") else _json_lines(text, rules)
 
 
-def _json_lines(path: Path, text: str) -> Sequence[Any]:
-    lines, decode = [], json.JSONDecoder().decode
+def _json(path: Path, rules: RowRules) -> Sequence[Any]:
+    return _json_list(read_text(path), rules)
+
+
+def _json_lines(text: str, rules: RowRules) -> Sequence[Any]:
+    lines, decode, refused = [], json.JSONDecoder().decode, rules.refused
     # Every line is checked now: a bad one must not stop a run hours in.
     for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
-        if line and not line.isspace():
+        if (line := line.removeprefix("\ufeff")) and not line.isspace():  # Joined files each bring their mark.
             try:
                 row = decode(line)
             except json.JSONDecodeError as error:
-                raise UsageError(
-                    f"{path}, line {number}, column {error.colno}: {error.msg}; each line must be one JSON object"
-                ) from None
+                cause = f"{error.msg}; each line must be one JSON object"
+                raise UsageError(f"{rules.name}, line {number}, column {error.colno}: {cause}") from None
+            except ValueError:
+                raise _long_number(rules, number) from None
+            except RecursionError:
+                raise rules.too_deep(number, "line") from None
             if not isinstance(row, dict | str):
-                raise UsageError(
-                    f"{path}, line {number}: each line must be one JSON object, not a {type(row).__name__}"
-                )
+                raise rules.error(number, "line", f"each line must be one JSON object, not a {type(row).__name__}")
+            may_be_deep = len(line) > 2 * MAX_DEPTH and line.count("[") + line.count("{") > MAX_DEPTH
+            if may_be_deep or len(line) > rules.max_size or not refused.isdisjoint(row):
+                rules.check(row, number, "line")
             lines.append(line)
-    return Rows(len(lines), lambda at: decode(lines[at]))
+    return Rows(len(lines), lambda at: decode(lines[at]), lambda: map(decode, lines))
 
 
-def _json(path: Path) -> Sequence[Any]:
-    return _json_list(path, read_text(path))
-
-
-def _json_list(path: Path, text: str) -> Sequence[Any]:
+def _json_list(text: str, rules: RowRules) -> Sequence[Any]:
     try:
         rows = json.loads(text)
     except json.JSONDecodeError as error:
         if error.msg == "Extra data":  # `datasets` writes JSON lines under this suffix.
-            return _json_lines(path, text)
-        raise UsageError(f"{path}, line {error.lineno}, column {error.colno}: {error.msg}") from None
+            return _json_lines(text, rules)
+        raise UsageError(f"{rules.name}, line {error.lineno}, column {error.colno}: {error.msg}") from None
+    except ValueError:
+        above = re.split(rf"(?<!\d)\d{{{sys.get_int_max_str_digits() + 1}}}", text, maxsplit=1)[0]
+        raise _long_number(rules, above.count("\n") + 1) from None
+    except RecursionError:
+        raise UsageError(f"{rules.name} is nested too deeply; a row may have at most {MAX_DEPTH} levels") from None
     if not isinstance(rows, list):
-        raise UsageError(f"{path} must hold a list of tasks, not one {type(rows).__name__}")
-    return rows
+        raise UsageError(f"{rules.name} must hold a list of tasks, not one {type(rows).__name__}")
+    return _checked(rows, rules)
 
 
-def _parquet(path: Path) -> Sequence[Any]:
-    try:
-        table = require("pyarrow.parquet", "parquet").read_table(path)
-    except UsageError:
-        raise
-    except (OSError, ValueError) as error:
-        raise UsageError(f"{path} is not a Parquet file: {error}") from None
-    return Rows(len(table), lambda at: table.slice(at, 1).to_pylist()[0])
-
-
-def _table(path: Path) -> Sequence[Any]:
-    """A table's rows as dicts of strings, so that `007` stays `007`. Titles above the header are skipped."""
-    text = read_text(path)
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    file = io.StringIO(text, newline="")
-    head = list(itertools.islice(file, _HEAD))
-    titles, delimiter = _find_header(head, "\t," if path.suffix == ".tsv" else ",;\t|")
-    file.seek(0)
-    spaced = f"{delimiter} " in "".join(head[titles : titles + 1])  # Then it was typed, with a space after each.
-    reader = csv.reader(itertools.islice(file, titles, None), delimiter=delimiter, skipinitialspace=spaced, strict=True)
-    rows: list[tuple[str, ...]] = []
-    line = titles + 1
-    try:
-        names = _names(next(reader, []), f"{path}, line {line}")
-        line = titles + reader.line_num + 1
-        for cells in reader:
-            if any(map(str.strip, cells)):
-                if len(cells) != len(names) and (len(cells) < len(names) or any(map(str.strip, cells[len(names) :]))):
-                    raise UsageError(
-                        f"{path}, line {line}: {len(cells)} cells under a header of {len(names)} ({', '.join(names)}); "
-                        f"each row needs them all, and a cell that holds {delimiter!r} must be in double quotes"
-                    )
-                rows.append(tuple(cells))
-            line = titles + reader.line_num + 1
-    except csv.Error as error:
-        raise UsageError(f"{path}, line {line}: {error}; check the double quotes") from None
-    return Rows(len(rows), lambda at: dict(zip(names, rows[at], strict=False)))
-
-
-def _find_header(lines: list[str], delimiters: str) -> tuple[int, str]:
-    """The number of lines above the first that reads as column names, and its delimiter.
-
-    The rows below are no evidence: prompts are full of commas and semicolons.
-    """
-    splits = []
-    for number, line in enumerate(lines):
-        tried = {
-            each: [cell for cell in next(csv.reader([line], delimiter=each), []) if cell.strip()] for each in delimiters
-        }
-        delimiter = max(delimiters, key=lambda each: (len(tried[each]), line.count(each)))
-        if cells := tried[delimiter]:
-            splits.append((number, delimiter))
-            is_prose = all(cell[0] == " " for cell in cells[1:]) and any(" " in cell.strip() for cell in cells)
-            are_names = all(re.fullmatch(r"[^\W\d][^?\n]{0,63}|#", cell.strip()) for cell in cells)
-            if are_names and not is_prose and (len(cells) > 1 or re.fullmatch(r"[a-z_]+", cells[0].strip())):
-                return splits[-1]
-    return splits[0] if splits else (0, delimiters[0])
-
-
-def _names(cells: list[str], where: str) -> list[str]:
-    names = [cell.strip() for cell in cells]
-    while names and not names[-1]:
-        names.pop()
-    for name, count in Counter(names).items():
-        if count > 1:
-            raise UsageError(f"{where}: the header has {count} columns named {name!r}")
-    return names
+def _long_number(rules: RowRules, line: int) -> UsageError:
+    return rules.error(line, "line", f"a number has over {sys.get_int_max_str_digits():,} digits; put it in quotes")

@@ -170,7 +170,14 @@ def agent_for(config: RolloutConfig, trainable: bool = False, local: bool = Fals
     `local` passes over vLLM. The device's memory is divided among `users`.
     """
     if is_api(config.model) and not config.memory:
-        return ApiAgent(config.model, config.base_url, config.api_key_env, config.max_requests)
+        return ApiAgent(
+            config.model,
+            config.base_url,
+            config.api_key_env,
+            config.max_requests,
+            config.reasoning_effort,
+            config.extra_body,
+        )
     if config.backend == "vllm" and not local:
         from .actors import served_agent
 
