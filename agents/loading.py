@@ -88,7 +88,7 @@ def load_agent(
     if device != "auto" and isinstance(model, torch.nn.Module):
         model.to(pick_device(device))
 
-    ends = _end_ids(getattr(stock, "generation_config", None))
+    ends = end_ids(getattr(stock, "generation_config", None))
     if not isinstance(stock, PreTrainedModel):
         chat = Chat(tokenizer, chat_template, chat_template_kwargs, ends)
         return TokenAgent(chat, Engine(lambda: GenerateStepper(model, chat), lambda: lambda: None))
@@ -106,10 +106,10 @@ def load_outline(model: Any, tokenizer: Any, template: str | None, variables: An
         generation = GenerationConfig.from_pretrained(name)
     if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
         tokenizer = _load_tokenizer(_locate(tokenizer or name))
-    return name, shape, Chat(tokenizer, template, variables, _end_ids(generation))
+    return name, shape, Chat(tokenizer, template, variables, end_ids(generation))
 
 
-def _end_ids(config: Any) -> list[int]:
+def end_ids(config: Any) -> list[int]:
     ends = getattr(config, "eos_token_id", None)
     return ends if isinstance(ends, list) else [] if ends is None else [ends]
 

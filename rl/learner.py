@@ -24,7 +24,7 @@ from .optimizer import Optimizer
 from .run_folder import OPTIMIZER
 from .scoring import Scorer
 from .trunk import TrunkScorer, scorer_for
-from .weights import Weights, load_weights, prepare
+from .weights import Weights, load_weights, prepare, save_endings, stop_at
 
 _CHANGED = WeakSet[Any]()
 """The models that have been trained in place in this process."""
@@ -46,6 +46,7 @@ class Learner:
     def _prepare(self, config: TrainConfig) -> tuple[Weights, Scorer]:
         weights = prepare(self.agent.model, config, self.agent.dtype)
         self.agent.model = weights.model
+        stop_at(weights.model, self.agent.chat.end_ids)
         rescores = config.algorithm.use_reference or config.algorithm.epochs > 1
         return weights, scorer_for(self.agent, config.token_budget, rescores)
 
@@ -161,6 +162,8 @@ class Learner:
     def _write(self, model: Any, folder: Path) -> None:
         with without_progress_bars():
             model.save_pretrained(folder)
+        if hasattr(model, "peft_config"):  # peft saves only its adapters.
+            save_endings(model, folder)
         self.agent.tokenizer.save_pretrained(folder)
         if self._template:
             (folder / "chat_template.jinja").write_text(self._template, encoding="utf-8")

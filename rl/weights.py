@@ -1,6 +1,7 @@
 """Which weights train, the reference that they are compared with, and the memory that all this takes."""
 
 import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from torch import nn
 
 from ..agents.adapters import read_tensors, seeded, with_lora
 from ..agents.hardware import free_memory, pick_device, pick_dtype
-from ..agents.loading import model_kind, open_whole
+from ..agents.loading import end_ids, model_kind, open_whole
 from ..envs import UsageError
 from .config import TrainConfig
 from .heads import Heads, heads_for
@@ -90,6 +91,18 @@ def _require_saveable(model: Any) -> None:
             model.generation_config.save_pretrained(folder)
         except ValueError as error:
             raise UsageError(f"the model could not be saved after training: {error}") from None
+
+
+def stop_at(model: Any, ends: Iterable[int]) -> None:
+    """Make `generate` stop where the model is taught to. A base model's settings lack its template's end of turn."""
+    known = end_ids(model.generation_config)
+    if added := sorted(set(ends).difference(known)):
+        model.generation_config.eos_token_id = [*known, *added]
+
+
+def save_endings(model: Any, folder: Path) -> None:
+    """Write the end tokens beside adapters, in the base model's generation settings, even if those are not valid."""
+    model.generation_config.to_json_file(folder / "generation_config.json")
 
 
 def check_memory(config: TrainConfig, ranks: int = 1) -> None:
