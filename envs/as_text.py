@@ -10,6 +10,9 @@ from .classic import Description, description_of
 from .errors import UsageError
 from .loading import load_object
 
+_MOST_NUMBERS = 1000
+_IMAGE_HEADERS = b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF"
+
 
 class AsText(gymnasium.Wrapper):
     """Shows observations through `describe(observation) -> str` and reads replies with `parse(reply) -> action`.
@@ -87,8 +90,19 @@ def _show(observation: Any) -> str:
         return "\n".join(f"{key}: {_show(value)}" for key, value in observation.items())
     if isinstance(observation, tuple):
         return ", ".join(map(_show, observation))
+    if _holds_image(observation):
+        raise UsageError("an observation holds an image, and turngym reads only text: use AsText(describe=...)")
     if not isinstance(observation, np.ndarray | np.generic):
         return str(observation)
-    if observation.size > 1000:
+    if observation.size > _MOST_NUMBERS:
         raise UsageError(f"an observation of shape {observation.shape} is too large to show: use AsText(describe=...)")
     return np.array2string(np.asarray(observation), separator=", ", formatter={"float_kind": "{:.4g}".format})
+
+
+def _holds_image(value: Any) -> bool:
+    """A PIL image, an encoded one, or a frame. A small array of three channels is a grid of symbols, as in MiniGrid."""
+    if isinstance(value, list | tuple | dict):
+        return any(map(_holds_image, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, np.ndarray):
+        return value.ndim == 3 and value.dtype == np.uint8 and value.size > _MOST_NUMBERS
+    return hasattr(value, "getbands") or (isinstance(value, bytes) and value.startswith(_IMAGE_HEADERS))

@@ -53,9 +53,8 @@ class _Message(BaseModel):
     def _refuse_media(cls, message: Any) -> Any:
         """Some clients send an image beside the content, where it would be dropped as an unknown key."""
         if isinstance(message, dict):
-            normalised(
-                [{"role": "user", "content": ""} | {key: message[key] for key in message.keys() - cls.model_fields}]
-            )
+            unknown = {key: message[key] for key in message.keys() - cls.model_fields}
+            normalised([{"role": "user", "content": ""} | unknown])
         return message
 
 

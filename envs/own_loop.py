@@ -107,7 +107,7 @@ class LoopEnv(gymnasium.Env):
         return messages, 0.0, False, False, info | {"replace_history": True}
 
     async def finish(self, end: End) -> Any:
-        """Refuse further requests. The loop may catch that and still give a reward; otherwise the ending has no price."""
+        """Refuse further requests. The loop may catch that and still give a reward; if not, the ending has no price."""
         code = "context_length_exceeded" if end == "context_full" else end
         self._refuse((400, {"error": {"message": f"{_BUDGET_SPENT}: {end}", "code": code}}))
         try:

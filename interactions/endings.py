@@ -1,8 +1,8 @@
 """Ending badly never pays: the rule that every algorithm's rewards and advantages go through.
 
 An episode ends badly if a budget cut it short and the environment's `finish` put no price on that, or if it crashed.
-Where steps cost, either would otherwise be a way to stop paying. `settled` gives the rewards to learn from, and `capped`
-keeps their order in whatever is made of them. Recorded episodes are never changed.
+Where steps cost, either would otherwise be a way to stop paying. `settled` gives the rewards to learn from, and
+`capped` keeps their order in whatever is made of them. Recorded episodes are never changed.
 """
 
 from collections import defaultdict
@@ -46,7 +46,8 @@ def settled(episodes: Sequence[Episode]) -> list[Episode]:
         charged = _charge_crashes(_charge_cuts(_charge_unplayed([kept[at] for at in places])))
         for at, episode in zip(places, charged, strict=True):
             kept[at] = episode
-    return list(map(_paid, kept, capped(kept, [_total(episode) for episode in kept])))
+    rewards = capped(kept, [_total(episode) for episode in kept])
+    return [_paid(episode, reward) for episode, reward in zip(kept, rewards, strict=True)]
 
 
 def capped(episodes: Sequence[Episode], values: Sequence[float]) -> list[float]:

@@ -82,8 +82,8 @@ class Summary:
         """Refuse to go on if the prompts were too long for any episode to begin."""
         if self.ends["context_full"] and not self._any_reply:
             raise UsageError(
-                f"no turn was played: {self.ends['context_full']:,} of {self.count:,} first prompts leave no room for a "
-                "reply within interaction.max_prompt_length, interaction.max_start_length or the model's own limit"
+                f"no turn was played: {self.ends['context_full']:,} of {self.count:,} first prompts leave no room for "
+                "a reply within interaction.max_prompt_length, interaction.max_start_length or the model's own limit"
             )
 
     def reward_of(self, env: str, tally: Tally) -> float:

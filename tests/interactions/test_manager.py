@@ -130,7 +130,7 @@ def test_a_failure_costs_one_episode_and_is_not_a_reward(action, end):
     (failed,) = [episode for episode in episodes if episode.failed]
     assert (failed.end, failed.reward, len(failed.turns)) == (end, None, 2) and "Echo" in failed.error
     summary = Summary(episodes)
-    assert (summary.metrics()["reward/mean"], summary.failed, summary.first_error) == (1, 1, failed.error)
+    assert (summary.metrics()["reward/mean"], summary.failed, summary.first_error) == (0.75, 1, failed.error)
 
 
 def test_no_episode_waits_for_the_turn_of_another():

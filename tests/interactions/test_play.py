@@ -139,7 +139,8 @@ class Endless(Chatter):
 def test_a_budget_ends_the_episode_with_a_last_reward_and_is_counted(config, model_limit, end, turns):
     manager = InteractionManager(speaker(["reply"], max_context=model_limit), InteractionConfig(**config))
     episodes = manager.rollout(Endless, groups=3, seed=0, env_args={"turns": 99})
-    assert [(e.end, len(e.turns), e.reward) for e in episodes] == [(end, turns, turns + Endless().finish(end))] * 3
+    reward = turns + Endless().finish(end) if turns else None
+    assert [(e.end, len(e.turns), e.reward) for e in episodes] == [(end, turns, reward)] * 3
     assert all(sum(turn.reward for turn in episode.turns) == episode.reward or not turns for episode in episodes)
     assert Summary(episodes).metrics()[f"end/{end}"] == 3
 
@@ -168,7 +169,7 @@ def test_the_summary_counts_success_and_what_was_cut():
     episodes = [manager.rollout(Recital, env_args={"steps": ["T", "a", end]})[0] for end in ends]
     episodes[-1].fail("boom")
     metrics = Summary(episodes).metrics()
-    assert (metrics["success/mean"], metrics["reward/mean"], metrics["cut/replies"]) == (1 / 3, 3, 0.5)
+    assert (metrics["success/mean"], metrics["reward/mean"], metrics["cut/replies"]) == (1 / 4, 2.25, 0.5)
     assert (metrics["episodes"], metrics["end/terminated"], metrics["end/error"]) == (4, 3, 1)
 
 
