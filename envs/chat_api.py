@@ -1,8 +1,7 @@
 """The client of an OpenAI-compatible chat API, for API agents and the judge. The `openai` SDK sends and retries.
 
 What would fail every request, such as a spent quota or a refused parameter, is a `UsageError` and stops the run. What
-fails one request is an `EnvError`. The key is read from the environment for each request, is kept nowhere, and is taken
-out of every error.
+fails one request is an `EnvError`. The key is read from the environment for each request, and is kept nowhere.
 """
 
 import asyncio
@@ -18,7 +17,9 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from .errors import EnvError, UsageError
+from .redaction import remember, scrub
 from .values import plain_json
+from .variables import with_variables
 
 _OPENAI = "https://api.openai.com/v1"
 _RETRIES = 5
@@ -81,9 +82,10 @@ class ChatApi:
         extra_body: Mapping[str, Any] | None,
         must_be_up: bool,
     ) -> None:
+        remember({"api_key_env": api_key_env, "base_url": base_url})
         self.address = checked_address(base_url or _OPENAI, "base_url")
         self._who, self._max_requests, self._must_be_up = f"{model} at {self.address}", max_requests, must_be_up
-        if not isinstance(extra_body := extra_body or {}, Mapping):
+        if not isinstance(extra_body := with_variables(extra_body or {}), Mapping):
             raise UsageError("extra_body must be a table of request fields")
         if fixed := extra_body.keys() & {"model", "messages", "stream", "n"}:
             raise UsageError(f"extra_body cannot set {', '.join(sorted(fixed))}: each request is for one whole reply")
@@ -114,10 +116,10 @@ class ChatApi:
             if finish == "content_filter":
                 raise RejectedError(f"{self._who} withheld its reply (content_filter)")
             if finish in ("error", "abort", "insufficient_system_resource"):
-                raise EnvError(f"{self._who} broke off its reply ({finish}): {self._quoted(text)}")
+                raise EnvError(f"{self._who} broke off its reply ({finish}): {_quoted(text)}")
             return _completion(answer)
         except ValueError, LookupError, TypeError, AttributeError, RecursionError:
-            raise EnvError(f"{self._who} sent no chat completion: {self._quoted(text)}") from None
+            raise EnvError(f"{self._who} sent no chat completion: {_quoted(text)}") from None
 
     async def _post(self, body: dict[str, Any]) -> str:
         import openai  # Here, as it would add a second to the start of every command.
@@ -149,7 +151,7 @@ class ChatApi:
         except openai.APIStatusError as error:
             raise self._failure(error.status_code, error.response.text, error.body, body) from None
         except openai.APIConnectionError as error:
-            raise EnvError(f"{self._who} gave no reply: {self._quoted(repr(error.__cause__ or error))}") from None
+            raise EnvError(f"{self._who} gave no reply: {_quoted(repr(error.__cause__ or error))}") from None
 
     async def _sending(self, request: Any) -> None:
         if self._must_be_up:
@@ -169,7 +171,7 @@ class ChatApi:
 
     def _failure(self, status: int, text: str, error: Any, body: dict[str, Any]) -> Exception:
         """What an HTTP error means for the run. `error` is the object that `text` holds, if it holds one."""
-        problem = f"HTTP {status}: {self._quoted(text)}"
+        problem = f"HTTP {status}: {_quoted(text)}"
         details = error if isinstance(error, dict) else {}
         # Only the server's own words count: other fields may quote the conversation.
         said = " ".join(str(details.get(key) or "") for key in ("code", "type", "param", "message")).strip() or text
@@ -187,8 +189,9 @@ class ChatApi:
                 return UsageError(f"{self._who} refused a parameter, which extra_body can change or remove: {problem}")
         return EnvError(f"{self._who} gave no reply: {problem}")
 
-    def _quoted(self, text: str) -> str:
-        return (text.replace(self._key, "[the key]") if self._key else text)[:500]
+
+def _quoted(text: str) -> str:
+    return scrub(text[:10_000])[:500]  # Scrubbed before it is cut, or half a key would be left.
 
 
 def _completion(answer: dict[str, Any]) -> Completion:

@@ -6,6 +6,7 @@ import json
 import re
 from typing import Any
 
+from .answers import was_cut
 from .background import settle
 from .chat_api import ChatApi, Completion
 from .errors import EnvError
@@ -36,7 +37,7 @@ def judge(
     `timeout` covers every attempt. It is below the default `env_timeout`, so that a silent judge counts as an outage
     and not as an environment that hung on the reply.
     """
-    if getattr(reply, "stop", None) == "length":
+    if was_cut(reply):
         return 0.0
     api = judge_api(
         model=model,

@@ -1,19 +1,24 @@
 """Thin adapters for GEM, TextArena and reasoning-gym. Each is an ordinary environment, named `SUITE:ID`."""
 
 import ast
+import contextlib
 import functools
 import inspect
 import re
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 import gymnasium
 
+from .answers import final_answer, marked_answer, was_cut
 from .background import settle
 from .bounded import bounded
 from .errors import EnvError, UsageError
 from .loading import load_object, require, suggestion
-from .rewards import final_answer, math
+from .numerals import lone_number
+from .rewards import math
+from .seeding import PrivateGenerators
 
 Result = tuple[str, float, bool, bool, dict[str, Any]]
 
@@ -36,6 +41,7 @@ class Gem(gymnasium.Env):
         # GEM's own grader forks this process for each instance, passes the answer to `eval`, and pays 0 after a
         # second, however busy the machine is.
         self._is_math = "envs.math_" in str(spec.entry_point)
+        self._is_quiz = "envs.qa_env" in str(spec.entry_point)
         self.name, self.arguments = name, arguments | ({"use_mp": False} if self._is_math else {})
         self.game: Any = None
 
@@ -45,18 +51,35 @@ class Gem(gymnasium.Env):
         # Games and generated sets carry state from one episode to the next. The others load a data set.
         if self.name.startswith("rg:"):
             self.game = self._gem.make(self.name, **{"seed": seed, **self.arguments})
-            self.game.reward_fn = functools.partial(_score, self.game.ds)
         elif self.game is None or self.name.startswith("game:"):
             self.game = self._gem.make(self.name, **self.arguments)
-        text, info = self.game.reset(seed)
+        # A data set needs the global generator only to pick a row, so it can borrow that and stay in threads.
+        with contextlib.nullcontext() if self.name.startswith("game:") else PrivateGenerators().turn():
+            text, info = self.game.reset(seed)
+        if self._is_math:
+            try:
+                math("", {"answer": self.game.answer})
+            except UsageError as error:  # The user cannot mend this row, so it costs only its episodes.
+                raise EnvError(f"gem:{self.name}: {error}") from None
         return _with_suffix(text, info), info
 
     def step(self, action: str) -> Result:
-        if self._is_math:
-            reward = math(action, {"answer": self.game.answer}) if "\\boxed{" in action else 0.0
+        if self._is_math or self._is_quiz or self.name.startswith("rg:"):
+            reward = self._grade(action)
             return "", reward, True, False, {"success": reward >= 1}
         text, reward, terminated, truncated, info = self.game.step(str(action))
         return text if terminated or truncated else _with_suffix(text, info), reward, terminated, truncated, info
+
+    def _grade(self, reply: str) -> float:
+        """The reward for a question's answer, which must be marked as GEM's prompt asks."""
+        mark = "<answer>" if self._is_quiz and "tagged" in self.game.extractor.__name__ else "\\boxed"
+        if was_cut(reply) or mark not in reply or not (answer := marked_answer(reply)):
+            return 0.0
+        if self._is_math:
+            return math(reply, {"answer": self.game.answer})
+        if self._is_quiz:
+            return float(self.game.check_correct(answer, self.game.answer))
+        return _score(self.game.ds, answer, self.game.data)
 
 
 def _with_suffix(text: str, info: dict[str, Any]) -> str:
@@ -156,12 +179,30 @@ _FUNCTIONS = "sin|cos|tan|cot|sec|csc|asin|acos|atan|sinh|cosh|tanh|exp|log|ln|s
 _FORMULA = re.compile(rf"(?:\d++(?:\.\d++)?+|(?:{_FUNCTIONS}|[A-Za-z])(?!\w)|[-+*/^()\s])*+", re.ASCII)
 
 
-def _score(dataset: Any, answer: str | None, entry: dict[str, Any]) -> float:
-    """reasoning-gym's score. Some of its scorers run the answer as Python, so those get only answers that are inert."""
+def _score(dataset: Any, answer: str, entry: dict[str, Any]) -> float:
+    """reasoning-gym's score, without the credit that it gives for holding the right answer or a piece of it."""
+    right = str(entry["answer"])
+    if not answer:
+        return 0.0
+    if _is_by_text(type(dataset)) and re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?", right) and not re.match(r"0\d", answer):
+        given = lone_number(answer, units=False)
+        return float(given is not None and not given.percent and given.value == Fraction(right))
+    score = _run_scorer(dataset, answer, entry)
+    ours, theirs = answer.casefold(), right.casefold()
+    return 0.0 if score < 1 and ours != theirs and (theirs in ours or ours in theirs) else score
+
+
+def _is_by_text(kind: Any) -> bool:
+    """Whether a set has no scorer of its own, so that reasoning-gym would compare text."""
+    return kind.score_answer.__qualname__.startswith("ProceduralDataset.")
+
+
+def _run_scorer(dataset: Any, answer: str, entry: dict[str, Any]) -> float:
+    """Some scorers run the answer as Python, so those get only answers that are inert."""
     runs = _how_scored(type(dataset))
-    if answer is not None and runs == "formula":
+    if runs == "formula":
         return bounded(dataset.score_answer, answer, entry) if _FORMULA.fullmatch(answer) else 0.0
-    if answer is not None and runs == "python" and not re.fullmatch(r"[\w\s-]*", answer, re.ASCII):
+    if runs == "python" and not re.fullmatch(r"[\w\s-]*", answer, re.ASCII):
         try:
             ast.literal_eval(answer)
         except ValueError, TypeError, SyntaxError, MemoryError, RecursionError:

@@ -7,10 +7,12 @@ from typing import Any
 import gymnasium
 
 from .background import settle
-from .checks import is_observation
+from .columns import Columns, prompt_keys
 from .contract import Observation
 from .errors import UsageError
-from .rewards import check_answer, column, load_reward
+from .messages import normalised
+from .rewards import answer_columns, check_answer, column, load_reward
+from .variables import with_variables
 
 StepResult = tuple[Observation, Any, bool, bool, dict[str, Any]]
 
@@ -26,6 +28,11 @@ class TaskEnv(gymnasium.Env):
         self.prompt = prompt
         self.system = system
         self.task: Any = None
+
+    @property
+    def columns(self) -> Columns:
+        """The columns of a task that are read."""
+        return Columns(question=prompt_keys(self.prompt)) | answer_columns(self.reward)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Observation, dict[str, Any]]:
         super().reset(seed=seed)
@@ -47,9 +54,11 @@ class TaskEnv(gymnasium.Env):
         task = {"prompt": task} if isinstance(task, str | list) else task
         if "{" not in self.prompt:
             prompt = column(task, self.prompt, "env_args = {prompt = ...}")
-            if not is_observation(prompt := prompt.tolist() if hasattr(prompt, "tolist") else prompt):
-                raise UsageError(f"a task's {self.prompt!r} must be text or a list of messages, not {prompt!r:.200}")
-            return prompt
+            prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+            try:
+                return prompt if isinstance(prompt, str) else normalised(prompt)
+            except ValueError as error:
+                raise UsageError(f"a task's {self.prompt!r} must be text or a list of messages: {error}") from None
         try:
             return self.prompt.format_map(task)
         except (LookupError, ValueError, TypeError) as error:
@@ -60,5 +69,5 @@ class TaskEnv(gymnasium.Env):
 
 def one_turn(reward: Any) -> Callable[..., TaskEnv]:
     """The `env` of a run that has only `tasks` and a `reward`. Its `env_args` are those of `TaskEnv`."""
-    load_reward(reward)
+    load_reward(reward := with_variables(reward))
     return functools.partial(TaskEnv, reward=reward)

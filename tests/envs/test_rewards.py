@@ -3,6 +3,7 @@
 import contextlib
 import http.server
 import json
+import sys
 import threading
 
 import pytest
@@ -51,6 +52,12 @@ def test_a_check_that_never_ends_pays_nothing_and_one_that_fails_is_not_a_reward
     with pytest.raises(EnvError, match="ZeroDivisionError"):
         bounded(lambda: 1 / 0)
     assert bounded(lambda half: 2 * half, 0.5) == 1
+
+
+def test_a_check_that_would_fill_memory_pays_nothing_and_spoils_no_later_one():
+    assert bounded(lambda: len(bytearray(2**30))) == 0
+    for _ in range(4):
+        assert bounded(lambda: sys.__dict__.setdefault("kept", []).append(bytes(150 << 20)) or 1)
 
 
 def played(reward, task, reply="4", **env_args):

@@ -11,7 +11,7 @@ import tiny
 from playing import play_all
 
 from turngym.cli.main import main
-from turngym.envs import EnvPool, UsageError
+from turngym.envs import Action, EnvError, EnvPool, UsageError
 from turngym.envs.suites import Gem, ReasoningGym, TextArena
 
 
@@ -52,6 +52,22 @@ def test_gem_math_is_graded_without_a_fork_of_the_player():
     assert [env.step(reply)[1] for reply in ("So \\boxed{0.5}.", "\\boxed{2}", "0.5")] == [1, 0, 0]
 
 
+def test_gem_pays_for_neither_a_hedge_nor_a_reply_that_was_cut_off():
+    sums = Gem("math:GSM8K", dataset=datasets.Dataset.from_list([{"problem": "?", "answer": "42"}]))
+    quiz = Gem("qa:HotpotQA", dataset=datasets.Dataset.from_list([{"problem": "?", "answer": "42"}]))
+    for env, mark in (sums, "\\boxed{%s}"), (quiz, "<answer>%s</answer>"), (Gem("rg:leg_counting"), "\\boxed{%s}"):
+        env.reset(seed=0)
+        right = mark % (env.game.data["answer"] if env.name.startswith("rg:") else 42)
+        replies = [right, f"{mark % 1} or {right}", Action(right, stop="length"), "no mark"]
+        assert [env.step(reply)[1] for reply in replies] == [1, 0, 0, 0]
+
+
+def test_a_gem_row_without_an_answer_is_not_played():
+    env = Gem("math:GSM8K", dataset=datasets.Dataset.from_list([{"problem": "?", "answer": ""}]))
+    with pytest.raises(EnvError, match="no 'answer'"):
+        env.reset(seed=0)
+
+
 def test_textarena_shows_only_what_is_new():
     env = TextArena("GuessTheNumber-v0")
     assert "Guess The Number" in env.reset(seed=0)[0]
@@ -85,6 +101,21 @@ def test_reasoning_gym_pays_for_the_right_answer(name):
         env.reset(seed=seed)
         assert env.step(f"Let me think. <answer>{env.entry['answer']}</answer>")[1:3] == (1, True)
         assert env.step("<answer>no</answer>")[1] < 0.5
+
+
+@pytest.mark.parametrize("name", ["leg_counting", "spell_backward", "caesar_cipher"])
+def test_reasoning_gym_gives_no_credit_for_a_hedge_or_a_fragment(name):
+    env = ReasoningGym(name)
+    env.reset(seed=0)
+    right = env.entry["answer"]
+    replies = [f"<answer>{right} or 7</answer>", f"<answer>{right[:-1]}</answer>", Action(right, stop="length")]
+    assert [env.step(reply)[1] for reply in replies] == [0, 0, 0]
+
+
+def test_reasoning_gym_pays_for_the_value_of_a_number():
+    env = ReasoningGym("leg_counting")
+    env.reset(seed=0)
+    assert [env.step(form.format(env.entry["answer"]))[1] for form in ("{}.0", "1{}")] == [1, 0]
 
 
 @pytest.mark.parametrize("name", ["countdown", "puzzle24", "polynomial_multiplication", "n_queens", "binary_matrix"])
