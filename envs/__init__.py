@@ -2,7 +2,7 @@
 
 from .as_text import AsText
 from .contract import FIRST_EVALUATION_SEED, Action, End, Message, Observation, Step, Stop, ToolCall
-from .errors import EnvError, UsageError
+from .errors import CrashError, EnvError, UsageError
 from .instance import Instance
 from .loading import load_object, name_of, require
 from .pool import EnvPool, Isolation
@@ -18,6 +18,7 @@ __all__ = [
     "FIRST_EVALUATION_SEED",
     "Action",
     "AsText",
+    "CrashError",
     "End",
     "EnvError",
     "EnvPool",

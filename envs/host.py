@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from .background import Job, settle
 from .checks import Checker
 from .contract import End, Step
-from .errors import EnvError, UsageError
+from .errors import CrashError, EnvError, UsageError
 from .loading import format_error
 from .seeding import seed_all
 from .signatures import pickled, signature_of
@@ -150,7 +150,7 @@ def failure(name: str, method: str, error: BaseException) -> Exception:
     """What an exception in an environment means to its player."""
     if isinstance(error, EnvError | UsageError):
         return error
-    return EnvError(f"{name}: {method} failed\n{format_error(error)}")
+    return CrashError(f"{name}: {method} failed\n{format_error(error)}")
 
 
 def check_methods(env: Any, name: str) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from .background import Stopped, in_thread, interrupt
 from .contract import End, Step
-from .errors import EnvError, UsageError
+from .errors import CrashError, EnvError, UsageError
 from .host import CLOSE_TIMEOUT, Host, failure
 from .mailbox import Inbox, Mailbox
 from .mixture import Member
@@ -80,7 +80,7 @@ class Instance:
         if not isinstance(result, TimeoutError):
             raise result
         await self.aclose()
-        raise self._stuck or EnvError(f"{self.name}: {method} timed out after {timeout:g} s", "timeout")
+        raise self._stuck or CrashError(f"{self.name}: {method} timed out after {timeout:g} s", "timeout")
 
     def _serve(self) -> None:
         if hasattr(time, "pthread_getcpuclockid"):

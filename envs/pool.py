@@ -41,10 +41,10 @@ class EnvPool:
             raise UsageError(f"env_isolation must be one of {', '.join(_ISOLATIONS)}, not {isolation!r}")
         if max_envs is not None and max_envs < 1:
             raise UsageError(f"max_envs must be at least 1, not {max_envs}")
-        self._members = read_members(env, env_args)
-        self.name = " + ".join(member.name for member in self._members)
-        self._hosts = {member: _ISOLATIONS[isolation](member.source) for member in self._members}
-        self._idle: dict[Member, list[Instance]] = {member: [] for member in self._members}
+        self.members = read_members(env, env_args)
+        self.name = " + ".join(member.name for member in self.members)
+        self._hosts = {member: _ISOLATIONS[isolation](member.source) for member in self.members}
+        self._idle: dict[Member, list[Instance]] = {member: [] for member in self.members}
         self._live: set[Instance] = set()
         self._max_envs = max_envs or 2**31
         self._mailbox: Mailbox | None = None
@@ -58,7 +58,7 @@ class EnvPool:
 
     def check_tasks(self, tasks: Sequence[Any]) -> None:
         """Refuse now a row that would stop the run when its turn came."""
-        for member in self._members:
+        for member in self.members:
             if not member.tasks:
                 member.check(tasks)
 
@@ -67,7 +67,7 @@ class EnvPool:
         """An instance for one episode. In a mixture, `seed` picks the environment."""
         if self._mailbox is None or self._mailbox.loop is not asyncio.get_running_loop():
             self._mailbox, self._slots = Mailbox(), asyncio.Semaphore(self._max_envs)
-        mailbox, idle = self._mailbox, self._idle[member := pick(self._members, seed)]
+        mailbox, idle = self._mailbox, self._idle[member := pick(self.members, seed)]
         async with self._slots:
             instance = idle.pop() if idle else await self._start(member, mailbox)
             instance.mailbox = mailbox

@@ -25,7 +25,7 @@ from typing import Any
 import numpy as np
 
 from .background import allow_many_sockets
-from .errors import EnvError, UsageError
+from .errors import CrashError, UsageError
 from .loading import format_error
 from .signatures import pickled
 
@@ -33,7 +33,7 @@ _GRACE = 1.0
 """Seconds that a worker has to clean up, once it is told to stop."""
 
 
-class WorkerDiedError(EnvError):
+class WorkerDiedError(CrashError):
     """A worker ended during a call. `status` is its exit code, or minus its signal."""
 
     status: int | None = None

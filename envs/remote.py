@@ -12,7 +12,7 @@ import gymnasium
 import httpx
 
 from .contract import Action, End
-from .errors import EnvError, UsageError
+from .errors import CrashError, EnvError, UsageError
 from .redaction import scrub
 from .values import to_json
 
@@ -52,9 +52,9 @@ class RemoteEnv(gymnasium.Env):
         step = self._call("step", action=action, **fields)
         return step["observation"], step["reward"], step["terminated"], step["truncated"], step["info"]
 
-    def finish(self, end: End) -> tuple[float, dict[str, Any]]:
+    def finish(self, end: End) -> tuple[float | None, dict[str, Any]]:
         step = self._call("finish", end=end)
-        return step["reward"], step["info"]
+        return step["reward"] if step["reward"] or step.get("terminated", True) else None, step["info"]
 
     def close(self) -> None:
         self._closed = True
@@ -103,4 +103,5 @@ class RemoteEnv(gymnasium.Env):
             return answer
         if answer["kind"] == "usage":
             raise UsageError(f"{self.url}: {answer['message']}")
-        raise EnvError(f"{self.url}: {answer['message']}", "timeout" if answer["kind"] == "timeout" else "error")
+        kind = CrashError if answer.get("crashed") else EnvError
+        raise kind(f"{self.url}: {answer['message']}", "timeout" if answer["kind"] == "timeout" else "error")

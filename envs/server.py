@@ -16,7 +16,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ValidationError
 
 from .contract import Action, End, Step, Stop, ToolCall
-from .errors import EnvError, UsageError
+from .errors import CrashError, EnvError, UsageError
 from .instance import Instance
 from .pool import EnvPool
 from .redaction import scrub
@@ -120,7 +120,8 @@ class EnvServer(HttpServer):
             ended = method == "finish" or result.terminated or result.truncated
             return 200, {name: getattr(result, name) for name in Step.__slots__}
         except (EnvError, UsageError) as error:
-            return _error(500, str(error), getattr(error, "end", "usage"))
+            status, answer = _error(500, str(error), getattr(error, "end", "usage"))
+            return status, answer | {"crashed": isinstance(error, CrashError)}
         finally:
             session.used = time.monotonic()
             if ended:

@@ -135,7 +135,7 @@ class InteractionManager:
         seed = self._random.getrandbits(63) if seed is None else seed
         judge = None if group_reward is None else Judge(group_reward, group_size, self.config.env_timeout)
         pool = env if isinstance(env, EnvPool) else EnvPool(env, env_args, env_isolation, max_envs)
-        player, rows = self._player(), None if tasks is None else load_tasks(tasks, shared_columns(pool._members))
+        player, rows = self._player(), None if tasks is None else load_tasks(tasks, shared_columns(pool.members))
         step = self._next_step() if step is None else step
 
         async def play(group: int, member: int) -> list[Episode]:

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, FiniteFloat
 
 from ..envs import EnvError
 from ..envs.background import settle
+from ..envs.errors import CrashError
 from ..envs.own_loop import CompletionServer, LoopEnv
 from ..envs.serving import Answer, Post
 
@@ -24,6 +25,7 @@ class _Verdict(BaseModel):
 
     reward: FiniteFloat | bool | None
     error: str | None = None
+    outage: bool = False
 
 
 @dataclass
@@ -104,5 +106,6 @@ class _Offered(LoopEnv):
         finally:
             del proxy.offers[offer.key]
         if verdict.reward is None:
-            raise EnvError(f"the worker gave no reward: {verdict.error or 'it did not say why'}")
-        return verdict.model_dump(exclude={"error"})
+            kind = EnvError if verdict.outage else CrashError
+            raise kind(f"the worker gave no reward: {verdict.error or 'it did not say why'}")
+        return verdict.model_dump(exclude={"error", "outage"})

@@ -42,7 +42,7 @@ class Player:
         """Whether anything pays a reward. Without one, prompts can still be answered."""
         env = config.env if config.env is not None else Prompt if config.reward is None else one_turn(config.reward)
         self.pool = EnvPool(env, config.env_args, config.env_isolation, config.max_envs)
-        self.columns = shared_columns(self.pool._members)
+        self.columns = shared_columns(self.pool.members)
         if env is Prompt:
             self.columns = Columns(question=prompt_keys(config.env_args.get("prompt", "prompt")))
         self.tasks: Sequence[Any] | None = None
@@ -76,8 +76,8 @@ class Player:
         rows = self.sets[0].rows if self.sets else self.tasks or ()
         own = TaskSet("tasks", rows, named, self.columns.question, settings.holdout)
         own.named_question = other.columns.question
-        self.sets = [own, *task_sets(self.pool._members)]
-        foreign = [] if other.pool is self.pool else task_sets(other.pool._members)
+        self.sets = [own, *task_sets(self.pool.members)]
+        foreign = [] if other.pool is self.pool else task_sets(other.pool.members)
         for each in foreign:
             each.name, each.trains = f"eval {each.name}", False
         self.split = split_tasks(self.sets + foreign, run or config.output_dir, config.model)
@@ -91,7 +91,7 @@ class Player:
     @property
     def can_evaluate(self) -> bool:
         """Whether rows are held out, wherever an environment plays rows."""
-        members = [member for member in self.pool._members if member.can_evaluate]
+        members = [member for member in self.pool.members if member.can_evaluate]
         return bool(members) and (self.tasks is None or len(self.tasks) > 0)
 
     def describe_tasks(self) -> str:

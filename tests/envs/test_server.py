@@ -16,7 +16,7 @@ import pytest
 from playing import Echo, play_all
 
 from turngym.agents import ScriptedAgent
-from turngym.envs import Action, EnvError, EnvPool, ToolCall, UsageError
+from turngym.envs import Action, CrashError, EnvError, EnvPool, ToolCall, UsageError
 from turngym.envs.remote import RemoteEnv
 from turngym.envs.server import EnvServer
 from turngym.interactions import InteractionConfig, InteractionManager
@@ -199,3 +199,15 @@ def test_a_killed_server_gives_clear_errors_and_no_hang(tmp_path):
     assert all(isinstance(error, EnvError) and f"{url} does not answer" in str(error) for error in errors)
     with pytest.raises(UsageError, match="no `turngym serve-env` answers"):
         EnvPool(url)
+
+
+def test_a_crash_on_the_server_stays_a_crash_and_an_outage_an_outage():
+    class Failing(Echo):
+        def step(self, action):
+            if action == "outage":
+                raise EnvError("the database is down")
+            return super().step(action)
+
+    with serving(Failing) as url, EnvPool(url) as pool:
+        errors = play_all(pool, [["raise"], ["nan"], ["outage"]])
+    assert [type(error) for error in errors] == [CrashError, CrashError, EnvError]
