@@ -21,7 +21,7 @@ from .background import allow_many_sockets
 from .errors import UsageError
 from .values import to_json
 
-_MOST_BYTES = 16 * 2**20
+_MOST_MIB = 16
 
 
 class Content(NamedTuple):
@@ -82,7 +82,7 @@ class HttpServer:
             writer.close()
 
     async def _talk(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """Answer the requests of one connection. A request that is refused by its head is not read further."""
+        """Answer the requests of one connection. A request that is refused by its head is not kept."""
         http = h11.Connection(h11.SERVER)
 
         async def receive() -> Any:
@@ -110,6 +110,9 @@ class HttpServer:
                 parts = head, h11.Data(content.data), h11.EndOfMessage()
                 writer.write(b"".join(http.send(part) or b"" for part in parts))
                 await writer.drain()
+                if early:
+                    await _discard_rest(reader, writer)
+                    break
                 http.start_next_cycle()
         self._connections.discard(writer)
 
@@ -125,9 +128,19 @@ class HttpServer:
             return self.refuse(401, "the bearer token is missing or wrong")
         if request.method != b"POST" or not headers.get(b"content-type", b"").startswith(b"application/json"):
             return self.refuse(415, "every request is a POST of application/json")
-        if b"transfer-encoding" in headers or int(headers.get(b"content-length", 0)) > _MOST_BYTES:
-            return self.refuse(413, f"a request needs a Content-Length of at most {_MOST_BYTES}")
+        if b"transfer-encoding" in headers:
+            return self.refuse(413, f"a request needs a Content-Length, of at most {_MOST_MIB} MiB")
+        if (size := int(headers.get(b"content-length", 0))) > _MOST_MIB * 2**20:
+            return self.refuse(413, f"the request has {size:,} bytes, which is over the limit of {_MOST_MIB} MiB")
         return None
+
+
+async def _discard_rest(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    """Closing on unread data resets the connection, and a client that is still sending would never see its answer."""
+    writer.write_eof()
+    async with asyncio.timeout(5):
+        while await reader.read(2**16):
+            pass
 
 
 def _is_loopback(host: str) -> bool:

@@ -1,7 +1,10 @@
+import json
 import re
 import subprocess
 import sys
 import time
+import urllib.error
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -61,6 +64,20 @@ def test_a_worker_that_fails_costs_one_episode(start):
         http.post(f"{address}/chat/completions", json=HELLO)
         http.post(f"{address}/reward", json=verdict)
     assert [episode.reward for episode in episodes.result()] == [None, 1] and "disk full" in episodes.result()[0].error
+
+
+def test_a_request_over_the_limit_is_refused_by_name_and_the_episode_goes_on(start):
+    http, episodes = start()
+    address = http.post("/v1/episodes", json={}).json()["base_url"]
+    body = json.dumps({"messages": [{"role": "user", "content": "x" * 2**25}]}).encode()
+    request = urllib.request.Request(f"{address}/chat/completions", body, {"Content-Type": "application/json"})
+    with pytest.raises(urllib.error.HTTPError) as refused:  # This client sends all of a body before it reads.
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=30)
+    with refused.value as answer:
+        assert answer.code == 413 and "over the limit of 16 MiB" in json.load(answer)["error"]["message"]
+    http.post(f"{address}/chat/completions", json=HELLO)
+    http.post(f"{address}/reward", json={"reward": 1})
+    assert episodes.result()[0].reward == 1
 
 
 def test_a_worker_that_vanishes_times_out_before_or_after_its_first_request(start):
