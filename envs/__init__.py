@@ -11,7 +11,8 @@ from .sandbox import Python
 from .search import Search
 from .task_env import TaskEnv, one_turn
 from .tasks import load_tasks
-from .tools import Tool, ToolEnv
+from .tools import ToolEnv
+from .toolsets import Tool
 from .values import plain_json, printable, to_json
 
 __all__ = [

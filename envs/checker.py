@@ -140,6 +140,8 @@ def check_env(
         report.notes.append(f"long episodes will end as context_full at {max_length} tokens")
     if not any(game.ended for game in games):
         report.notes.append(f"no episode ended by itself within {max_turns} turns")
+    if any(game.steps[0].info.get("tools") for game in games):
+        report.notes.append("no tool was called, so the state that tools keep was not checked")
     if len(set(rewards)) == 1:
         report.notes.append("all rewards were equal: a model learns only if its own replies earn different ones")
     return report

@@ -10,7 +10,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
 from .as_text import AsText
-from .errors import UsageError
+from .errors import EnvError, UsageError
 from .loading import check_arguments, load_module, load_object, name_of, require, suggestion
 from .redaction import concealed
 from .signatures import signature_of
@@ -73,8 +73,11 @@ def resolve(env: Any, env_args: Mapping[str, Any] | None = None) -> Source:
     make: functools.partial[Any] = functools.partial(factory, **arguments)
     if make.func not in (TaskEnv, ToolEnv):
         return Source(name, make)
-    with make() as trial:  # A missing sandbox, corpus or server should not wait for the model to load.
-        return Source(name, make, check_task=TaskEnv(trial.reward, trial.prompt).check)
+    try:
+        with make() as trial:  # A missing sandbox, corpus or server should not wait for the model to load.
+            return Source(name, make, check_task=TaskEnv(trial.reward, trial.prompt).check)
+    except EnvError as error:
+        raise UsageError(str(error)) from None
 
 
 def _from_adapter(name: str, env: str, arguments: dict[str, Any]) -> Source:

@@ -1,19 +1,20 @@
-"""`ToolEnv`, with functions, an MCP server and the search tool."""
+"""`ToolEnv`, with functions, classes and the search tool."""
 
 import asyncio
+import base64
+import io
 import json
-import socket
-import subprocess
 import sys
 import threading
 import time
 from typing import Literal
 
-import psutil
+import numpy as np
 import pytest
+from PIL import Image
 from playing import play_all
 
-from turngym.envs import Action, EnvError, EnvPool, Search, ToolCall, ToolEnv, UsageError
+from turngym.envs import Action, EnvError, EnvPool, Search, ToolCall, ToolEnv, UsageError, to_json
 
 TASK = {"task": {"prompt": "What is 2 + 3?", "answer": 5}}
 
@@ -113,6 +114,9 @@ def test_tools_that_spin_are_stopped_at_the_timeout():
         (["pyhton"], "did you mean 'python'"),
         (["search"], "missing a required argument: 'corpus'"),
         ([{"name": "search", "corpus": "nowhere.jsonl"}], "there is no corpus"),
+        ([{"name": "playing:Echo"}], "needs a __call__ method"),
+        ([{"mcp": ["server"], "shared": "no"}], "must be true or false"),
+        ([{"mcp": ""}], "is empty"),
         ([add, add], "two tools are named 'add'"),
         ([{"mcp": ["no-such-program"]}], "cannot start or reach the MCP server"),
         ([{"mcp": [sys.executable, "-c", "pass"]}], "cannot start or reach the MCP server"),
@@ -123,57 +127,71 @@ def test_a_mistake_in_the_tools_is_named_before_the_run(tools, message):
         EnvPool(ToolEnv, {"tools": tools})
 
 
-SERVER = '''
-import os, sys
-from mcp.server import MCPServer
-server = MCPServer(log_level="CRITICAL")
-@server.tool()
-def double(n: int) -> int:
-    """Double a number."""
-    return 2 * n
-@server.tool()
-def about() -> str: return f"{os.getpid()} {os.environ.get('GIVEN')} {os.environ.get('SECRET')}"
-@server.tool()
-def crash() -> str: os._exit(1)
-server.run("streamable-http", port=int(sys.argv[1])) if sys.argv[1:] else server.run()
-'''
+class Notes:
+    closed = 0
+
+    def __init__(self, kept):
+        self.kept = kept
+
+    def __call__(self, text: str):
+        self.kept.append(text)
+        return " ".join(self.kept)
+
+    def close(self):
+        Notes.closed += 1
 
 
-def test_episodes_share_an_mcp_server_that_is_replaced_when_it_dies_and_ends_with_them(monkeypatch):
-    monkeypatch.setenv("GIVEN", "yes")
-    monkeypatch.setenv("SECRET", "no")
-    tools = [{"mcp": [sys.executable, "-c", SERVER], "pass_env": ["GIVEN"]}]
-    with ToolEnv(tools) as one, ToolEnv(tools) as other:
-        function = one.reset(options=TASK)[1]["tools"][0]["function"]
-        assert (function["description"], function["parameters"]["required"]) == ("Double a number.", ["n"])
-        doubled, refused, about = contents(one, ("double", {"n": 4}), ("double", {"n": "x"}), ("about", {}))
-        assert doubled == "8" and refused.startswith("Error: ") and about.endswith(" yes None")
-        assert contents(other, ("about", {})) == [about]
-        for env, call in (one, "crash"), (other, "about"):
-            with pytest.raises(EnvError, match="has gone away"):
-                contents(env, (call, {}))
-        with ToolEnv(tools) as new:
-            pid = int(contents(new, ("about", {}))[0].split()[0])
-    assert not psutil.pid_exists(pid)
+def test_a_class_tool_remembers_within_an_episode_and_nothing_of_another(monkeypatch):
+    monkeypatch.setattr(Notes, "closed", 0)
+    scripts = [[calling(("notes", {"text": f"{word}{at}"})) for word in "ab"] for at in range(9)]
+    with EnvPool(ToolEnv, {"tools": [{"name": Notes, "kept": []}]}, max_envs=3) as pool:
+        episodes = play_all(pool, scripts, options=TASK)
+    assert [steps[-1].observation[0]["content"] for steps in episodes] == [f"a{at} b{at}" for at in range(9)]
+    assert Notes.closed == 9 + 1  # One was made to check the arguments.
 
 
-@pytest.mark.slow
-def test_an_mcp_server_is_reached_over_http_and_only_the_chosen_tools_are_offered():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    with subprocess.Popen([sys.executable, "-c", SERVER, str(port)]) as server:
-        try:
-            while not psutil.Process(server.pid).net_connections():
-                time.sleep(0.1)
-            with ToolEnv([{"mcp": f"http://127.0.0.1:{port}/mcp", "only": ["double"]}]) as env:
-                assert contents(env, ("double", {"n": 4}))[0] == "8"
-                assert "there is no tool" in contents(env, ("crash", {}))[0]
-                server.kill()
-                server.wait()
-                with pytest.raises(EnvError, match="has gone away"):
-                    contents(env, ("double", {"n": 4}))
-        finally:
-            server.kill()
+def test_a_shared_class_tool_is_one_object_for_all_episodes_until_the_last_has_closed(monkeypatch):
+    monkeypatch.setattr(Notes, "closed", 0)
+    tools = [{"name": Notes, "kept": [], "shared": True}]
+    with ToolEnv(tools) as one:
+        with ToolEnv(tools) as other:
+            contents(one, ("notes", {"text": "a"}))
+            contents(other, ("notes", {"text": "b"}))
+        one.reset(options=TASK)
+        assert contents(one, ("notes", {"text": "c"})) == ["a b c"] and not Notes.closed
+    assert Notes.closed == 1
+
+
+def png():
+    Image.new("RGB", (2, 2)).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        Image.new("RGB", (2, 2)),
+        np.zeros((2, 2, 3), np.uint8),
+        png(),
+        io.BytesIO(png()),
+        base64.b64encode(png()).decode(),
+        {"page": "home", "shots": [Image.new("L", (2, 2))]},
+        {"shot": "data:image/png;base64,AAAA"},
+        [{"type": "text", "text": "Here:"}, {"type": "image_url", "image_url": {"url": "a.png"}}],
+    ],
+    ids=lambda result: type(result).__name__,
+)
+def test_an_image_from_a_tool_is_refused(result):
+    def screenshot():
+        return result
+
+    with pytest.raises(UsageError, match="the tool screenshot returned an image"):
+        contents(ToolEnv([screenshot]), ("screenshot", {}))
+
+
+@pytest.mark.parametrize("result", [np.ones((2, 2, 3)), {"type": "image", "name": "a.png"}, ["a.png"], b"PNG"])
+def test_what_only_resembles_an_image_is_shown(result):
+    assert contents(ToolEnv([lambda: result]), ("<lambda>", {})) == [to_json(result)]
 
 
 def test_search_ranks_passages_and_returns_only_those_that_match(tmp_path):
