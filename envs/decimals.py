@@ -20,7 +20,7 @@ def value_of(cell: str, mark: str) -> float | None:
     """The number in a cell, if it holds one with this decimal mark."""
     plain = _plain(cell, mark)
     found = plain and re.search(r"\d*\.?\d+(?:[eE][-+]?\d+)?", plain)
-    return float(found[0]) * (-1 if cell.lstrip()[0] in "-\N{MINUS SIGN}" else 1) if found else None
+    return float(found[0]) * (-1 if plain[0] == "-" else 1) if plain and found else None
 
 
 def with_points(cells: Sequence[str], delimiter: str, certain: bool, where: Callable[[int], str]) -> dict[int, str]:
@@ -65,4 +65,5 @@ def _plain(cell: str, mark: str) -> str | None:
     """The cell with a decimal point and no thousands marks; None if it is no number with this `mark`."""
     if not (parts := _NUMBER.fullmatch(cell)) or not (digits := _DIGITS[mark].fullmatch(parts[2])):
         return None
-    return parts[1] + re.sub(r"\D", "", digits[1]) + (f".{digits[2]}" if digits[2] else "") + parts[3]
+    sign = parts[1].replace("\N{MINUS SIGN}", "-")
+    return sign + re.sub(r"\D", "", digits[1]) + (f".{digits[2]}" if digits[2] else "") + parts[3]

@@ -79,9 +79,9 @@ def _records(lines: Iterable[str], first: int, delimiter: str, spaced: bool, rul
 def read_workbook(path: Path, rules: RowRules) -> Sequence[Any]:
     """The one visible sheet that has the run's columns, or else the one that is not empty."""
     try:
-        with python_calamine.CalamineWorkbook.from_path(path, load_merged_cells=False) as book:
+        with python_calamine.CalamineWorkbook.from_path(path) as book:
             shown = [each for each in book.sheets_metadata if each.visible == python_calamine.SheetVisibleEnum.Visible]
-            sheets = {each.name: book.get_sheet_by_name(each.name) for each in shown}
+            sheets = {each.name: book.get_sheet_by_name(each.name, load_merged_cells=False) for each in shown}
     except (python_calamine.CalamineError, OSError) as error:
         raise UsageError(f"{path} cannot be read as a workbook: {error}") from None
     heads: dict[str, list[Line]] = {
