@@ -16,7 +16,7 @@ Tasks = Sequence[tuple[float, int]]
 def reward_interval(tasks: Tasks) -> dict[str, float]:
     """For two tasks or more: the normal interval of the mean, widened for an outcome that no task has shown yet.
 
-    A few tasks often agree by chance. So there is room for two more of them, each twice the largest reward away.
+    Tasks often agree by chance. By the rule of three, there is room for three that differ, by twice the largest reward.
     """
     if len(tasks) < 2:
         return {}
@@ -24,7 +24,7 @@ def reward_interval(tasks: Tasks) -> dict[str, float]:
     squares = sum((total - count * mean) ** 2 for total, count in tasks)
     error = math.sqrt(squares * len(tasks) / (len(tasks) - 1)) / episodes
     largest = max(1.0, *(abs(total / count) for total, count in tasks))
-    reach = math.hypot(_Z * error, 2 * 2 * largest / _effective_count(tasks))
+    reach = math.hypot(_Z * error, 3 * 2 * largest / _effective_count(tasks))
     return {"reward/low": mean - reach, "reward/high": mean + reach}
 
 
