@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from ..envs import ToolCall
+from .arguments import Schema, Spelled
 
 Reader = Callable[[str, re.Match[str], list[dict[str, Any]]], Iterator[tuple[str, Any, int]]]
 """From a reply, the head of a call and the tools, to the name, arguments and end of each call under that head."""
@@ -30,7 +31,8 @@ def _refuse(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not a number in JSON")
 
 
-_JSON = json.JSONDecoder(strict=False, parse_constant=_refuse)  # models put real line breaks in strings of code
+# Not strict, since models put real line breaks in strings of code.
+_JSON = json.JSONDecoder(strict=False, parse_constant=_refuse, parse_float=Spelled)
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ class CallFormat:
             while head:
                 end = head.end()
                 for name, arguments, end in self.read(text, head, tools):  # noqa: B007
-                    found.append((name, _checked(arguments), None))
+                    found.append((name, _checked(arguments, Schema.of(name, tools)), None))
                 head = self.head.search(text, end)
         except _BROKEN as error:
             cause = "it is nested too deeply" if isinstance(error, RecursionError | MemoryError) else error
@@ -91,20 +93,43 @@ class CallFormat:
         return said, [ToolCall(f"c{turn % 10**4:04}{at:04}", *call) for at, call in enumerate(found)]
 
 
+def _write_objects(functions: list[dict[str, Any]]) -> str:
+    return "\n".join(f"<tool_call>\n{json.dumps(each, ensure_ascii=False)}\n</tool_call>" for each in functions)
+
+
+def _write_python(functions: list[dict[str, Any]]) -> str:
+    def literal(value: Any) -> str:
+        text = json.dumps(value, ensure_ascii=False)
+        return _PYTHON_PART.sub(lambda part: _CONSTANTS.get(part[0], part[0]), text)
+
+    def call(name: str, arguments: Any) -> str:
+        if isinstance(arguments, dict):
+            arguments = ", ".join(f"{key}={literal(value)}" for key, value in arguments.items())
+        return f"{name}({arguments})"
+
+    calls = ", ".join(call(each["name"], each["arguments"]) for each in functions)
+    return f"<|tool_call_start|>[{calls}]<|tool_call_end|>"
+
+
+CALLS_IN_CONTENT = {"<tool_call>": _write_objects, "<|tool_call_start|>": _write_python}
+"""Some templates list tools, but leave calls in the content. How these are written is then known by their tag."""
+
+
 def _loose(text: str) -> str:
     """A pattern for `text` with any white space in place of its own."""
     return r"\s*".join(re.escape(word) for word in text.split())
 
 
-def _checked(arguments: Any) -> dict[str, Any]:
+def _checked(arguments: Any, schema: Schema) -> dict[str, Any]:
+    """The arguments as plain JSON values."""
     if not isinstance(arguments, dict):
         raise ValueError("its arguments must be an object")
     level = [arguments]
     for _ in range(_DEEPEST):  # so that nothing that later walks them can overflow the stack
-        level = [x for v in level if isinstance(v, dict | list) for x in (v.values() if isinstance(v, dict) else v)]
-        if not level:
-            json.dumps(arguments, allow_nan=False, ensure_ascii=False).encode()  # no tool expects 1e999 or a surrogate
-            return arguments
+        nested = (value for value in level if isinstance(value, dict | list | tuple))
+        level = [item for value in nested for item in (value.values() if isinstance(value, dict) else value)]
+        if not level:  # no tool expects 1e999 or a surrogate
+            return json.loads(json.dumps(schema.read(arguments), allow_nan=False, ensure_ascii=False).encode())
     raise RecursionError
 
 
@@ -142,19 +167,26 @@ def _as_python(code: str) -> str:
     return _PYTHON_PART.sub(lambda part: _CONSTANTS.get(part[0]) or part[0].replace("\n", "\\n"), code.strip())
 
 
-def _python_value(source: str | ast.expr) -> Any:
-    return _JSON.decode(json.dumps(ast.literal_eval(source)))
+def _parse_python(code: str) -> list[ast.expr | None]:
+    """The expression of each statement, in which numbers with a point keep their spelling."""
+    source = _as_python(code)
+    tree, lines = ast.parse(source), source.encode().splitlines()
+    for parent in ast.walk(tree):
+        for node in () if isinstance(parent, ast.UnaryOp) else ast.iter_child_nodes(parent):
+            if isinstance(node, ast.Constant) and type(node.value) is float:
+                node.value = Spelled(lines[node.lineno - 1][node.col_offset : node.end_col_offset].decode())
+    return [line.value if isinstance(line, ast.Expr) else None for line in tree.body]
 
 
 def _read_python(closer: str, text: str, head: re.Match[str], tools: object) -> Iterator[tuple[str, Any, int]]:
     code, end = _up_to(closer, text, head.end())
-    lines = [line.value if isinstance(line, ast.Expr) else None for line in ast.parse(_as_python(code)).body]
+    lines = _parse_python(code)
     calls = [call for line in lines for call in (line.elts if isinstance(line, ast.List | ast.Tuple) else [line])]
     for call in calls or [None]:
         if not isinstance(call, ast.Call) or call.args or any(keyword.arg is None for keyword in call.keywords):
             raise ValueError("it must be written as name(key=value)")
         try:
-            arguments = {keyword.arg: _python_value(keyword.value) for keyword in call.keywords}
+            arguments = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
         except ValueError:
             raise ValueError("its arguments must be plain values") from None
         yield ast.unparse(call.func).replace(" - ", "-"), arguments, end
@@ -184,14 +216,13 @@ def _read_pairs(
     head: re.Match[str],
     tools: list[dict[str, Any]],
 ) -> Iterator[tuple[str, Any, int]]:
-    functions = (tool.get("function", tool) for tool in tools)
-    schemas = next((f.get("parameters") or {} for f in functions if f.get("name") == head[1]), {}).get("properties")
+    schema = Schema.of(head[1], tools)  # Tags do not tell "1" from 1, but the tool's schema does.
     arguments, at = {}, (after_name.match(text, head.end()) or head).end()
     while key := pair.match(text, at):
         value, at = _up_to(after_value.strip(), text, key.end())
         value = value.removesuffix("\n") if after_value.startswith("\n") else value
         value = value[9:-3] if value.startswith("<![CDATA[") and value.endswith("]]>") else value
-        is_text = key.groupdict().get("text") == "true" or _is_text(value, (schemas or {}).get(key["key"].strip()))
+        is_text = key.groupdict().get("text") == "true" or schema.field(key["key"].strip()).is_text(value)
         arguments[key["key"].strip()] = value if is_text else _typed(value)
     gap, end = _up_to(closer, text, at)
     if gap.strip():
@@ -199,20 +230,12 @@ def _read_pairs(
     yield head[1], arguments, end
 
 
-def _is_text(value: str, schema: Any) -> bool:
-    """Tags do not tell "1" from 1, but the tool's schema does."""
-    if not isinstance(schema, dict):
-        return False
-    options = schema, *schema.get("anyOf", ()), *schema.get("oneOf", ())
-    kinds = str([option.get("type") for option in options if isinstance(option, dict)])
-    is_null = "null" in kinds and value in ("null", "None")
-    return value in schema.get("enum", ()) or ("string" in kinds and not is_null)
-
-
 def _typed(value: str) -> Any:
     with suppress(*_BROKEN):
         return _JSON.decode(value)
     with suppress(*_BROKEN):
         if value.lstrip().startswith(("[", "{", "True", "False", "None")):
-            return _python_value(_as_python(value))
+            (expression,) = _parse_python(value)
+            json.dumps(literal := ast.literal_eval(expression or ""))  # a set stays text
+            return literal
     return value
