@@ -8,14 +8,17 @@ import hashlib
 import json
 import re
 from array import array
-from collections.abc import Iterable, Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Hashable, Iterable, Sequence
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from ..envs import Message
+from ..envs.messages import normalised
 from .draft import Choices
+from .omissions import outline, require_whole
 from .template import MARK, Template, unmarked
-from .types import ContextFullError, TokenSequence, Tools, Transcript
+from .types import ContextFullError, TokenSequence, Tools, Transcript, is_open
+from .writing import write_last
 
 _LONGEST_CACHED = 1 << 14
 
@@ -29,7 +32,7 @@ def _skip(marked: str, count: int) -> str:
 
 
 class Chat:
-    """A tokenizer with its template. `end_ids` are the model's own, to which the template's end of turn is added."""
+    """A tokenizer with its template. `end_ids` are the model's own, to which the template's ends of turn are added."""
 
     def __init__(
         self,
@@ -43,9 +46,13 @@ class Chat:
         self.template = Template(tokenizer, template, template_kwargs or {}, seq2seq)
         end = self.template.ending[1]
         self.end_of_turn: int = tokenizer.convert_tokens_to_ids(end)
-        self.end_ids = frozenset({self.end_of_turn, tokenizer.eos_token_id, *end_ids} - {None})
+        self.end_of_calls: int = tokenizer.convert_tokens_to_ids(self.template.ending_of_calls)
+        self.end_ids = frozenset({self.end_of_turn, self.end_of_calls, tokenizer.eos_token_id, *end_ids} - {None})
         self.pad_id: int = self.end_of_turn if tokenizer.pad_token_id is None else tokenizer.pad_token_id
         self._controls = {tokenizer.convert_tokens_to_ids(control): control for control in self.template.controls}
+        self._endings = tuple(control for token, control in self._controls.items() if token in self.end_ids)
+        self._whole: set[Hashable] = set()
+        """The outlines of conversations that the template was found to render whole."""
         # Text is tokenised a message at a time, so that a prompt that many episodes share is tokenised once.
         divisible = end in self.template.controls and not self.template.controls[end].lstrip
         self._boundary = re.compile(f"{MARK}|(?={re.escape(end)})" if divisible else MARK)
@@ -73,7 +80,7 @@ class Chat:
 
     def render(self, messages: list[Message], tools: Tools = None, prompt: bool = True) -> str:
         """What the template makes of `messages`; with `prompt`, up to where the next reply goes on."""
-        return unmarked(self.template.render(messages, tools, prompt))
+        return unmarked(self.template.render(normalised(messages), tools, prompt))
 
     def _tokenize(self, text: Any) -> Any:
         """The tokens of a text, or of each of a list of texts."""
@@ -158,17 +165,97 @@ class Chat:
         (last or transcript.begin()).feed(added)
         transcript.text = text
 
-    def encode_dialogue(self, messages: list[Message], tools: Tools = None) -> list[TokenSequence]:
-        """A conversation as if the model had written the assistant's part of it: those tokens have mask 1."""
-        transcript = Transcript()
-        replies = (at for at, message in enumerate(messages) if at and message["role"] == "assistant")
-        for turn, at in enumerate(replies):
-            context, reply = self.template.write(messages[: at + 1], tools)
+    def encode_dialogue(
+        self, messages: list[Message], tools: Tools = None, learned: Sequence[int] | None = None
+    ) -> list[TokenSequence]:
+        """A conversation as if the model had written the messages at `learned`, by default all of the assistant's.
+
+        Their tokens have mask 1. One that follows a message of the assistant's that is not learned goes on with it.
+        """
+        transcript, messages = Transcript(), normalised(messages)
+        if tools:
+            self.template.warn_of_unlisted_tools()
+        if learned is None:
+            learned = [at for at, message in enumerate(messages) if at and message["role"] == "assistant"]
+        for turn, at in enumerate(learned):
+            goes_on = is_open(messages[:at]) and at - 1 not in learned
+            self._require_written(messages[: at + 1], tools, not turn, goes_on)
+            context, reply = write_last(self.template, messages[: at + 1], tools, goes_on)
             self.advance(transcript, context)
             tokens = self._encode(reply)
             end = next((at for at, token in enumerate(tokens) if token in self.end_ids), None)
-            tokens = [*tokens, self.end_of_turn] if end is None else tokens[: end + 1]
+            # A template may not tell calls in the content from text, but the result that follows does.
+            calls = "tool_calls" in messages[at] or any(each["role"] == "tool" for each in messages[at + 1 : at + 2])
+            tokens = [*tokens, self.end_of_calls if calls else self.end_of_turn] if end is None else tokens[: end + 1]
             for token in tokens:
                 transcript.sequences[-1].append(token, 1, 0.0, turn)
             transcript.text += self.spell(tokens[:-1]) + self.decode(tokens[-1:])
         return transcript.sequences
+
+    def require_shown(self, messages: list[Message], tools: Tools, given: bool) -> None:
+        """Refuse a context of which the template leaves something out. With `given`, the model wrote none of it."""
+        if (key := (outline(messages), bool(tools), given)) not in self._whole:
+            require_whole(messages, partial(self.template.render, tools=tools), 0 if given else len(messages))
+            self._whole.add(key)
+
+    def _require_written(self, messages: list[Message], tools: Tools, given: bool, goes_on: bool) -> None:
+        """The same for a context and its reply, all of which must come before the end of the turn."""
+
+        def written(labelled: list[Message]) -> str:
+            context, reply = write_last(self.template, labelled, tools, goes_on)
+            return context + min((reply.partition(end)[0] for end in self._endings), key=len, default=reply)
+
+        if (key := (outline(messages), bool(tools), given, goes_on)) not in self._whole:
+            require_whole(messages, written, 0 if given else len(messages) - 1)
+            self._whole.add(key)
+
+    def encode_text(self, text: str) -> TokenSequence:
+        """A whole text to learn, between a start token, if the model has one, and an end token.
+
+        A text that begins with one of the template's control tokens, or ends with an end token, was written with them.
+        """
+        if self._begins_as_templated(text) or text.rstrip().endswith(self._endings):
+            tokens = self._encode_templated(self._with_ending(text))
+        else:
+            tokens = self.tokenizer(text, add_special_tokens=False, split_special_tokens=True)["input_ids"]
+            tokens = [self.tokenizer.bos_token_id, *tokens, self.tokenizer.eos_token_id]
+            tokens = [token for token in tokens if token is not None]
+        return _learned_after(tokens[:1], tokens[1:])
+
+    def encode_completion(self, prompt: str, completion: str) -> TokenSequence | None:
+        """A completion to learn after a prompt that the template has already rendered; None for any other prompt."""
+        header = self.template.tags.findall(self._frame[1])
+        if self.seq2seq or not self._begins_as_templated(prompt) or not all(tag in prompt for tag in header[:2]):
+            return None
+        context = self._encode_templated(prompt)
+        return _learned_after(context, self._encode_after(context[-1], self._with_ending(completion)))
+
+    def without_ending(self, reply: str) -> str:
+        """A reply without the end token that its writer may have put after it."""
+        end = next((end for end in self._endings if reply.rstrip().endswith(end)), None)
+        return reply.rstrip().removesuffix(end) if end else reply
+
+    @cached_property
+    def _frame(self) -> tuple[str, str]:
+        return self.template.sample_prompt()
+
+    def _begins_as_templated(self, text: str) -> bool:
+        first = self.template.tags.match(text.lstrip())
+        return bool(first) and first[0] in self._frame[0]
+
+    def _with_ending(self, text: str) -> str:
+        return text.rstrip() if text.rstrip().endswith(self._endings) else text + self.template.ending[1]
+
+    def _encode_templated(self, text: str) -> list[int]:
+        """Its control tokens count. Many leave out the start token, and expect the tokenizer to add it."""
+        start = self.tokenizer.bos_token or ""
+        is_missing = self._frame[0].startswith(start) and not text.lstrip().startswith(start)
+        return self._encode_whole(start * is_missing + text)
+
+
+def _learned_after(context: list[int], reply: list[int]) -> TokenSequence:
+    sequence = TokenSequence()
+    sequence.feed(context)
+    for token in reply:
+        sequence.append(token, 1, 0.0, 0)
+    return sequence

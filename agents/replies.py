@@ -1,19 +1,13 @@
 """Reading a reply: its reasoning, its text and its tool calls, which a model writes as its chat template does."""
 
-import warnings
 from functools import cached_property
 
 from ..envs import Action, Message, Stop, ToolCall, UsageError
 from .calls import CallFormat
+from .channels import Channels
 from .chat import Chat
-from .template import ANSWER, REASONING, SAMPLE_CALLS, SAMPLE_TOOLS, shared_length
+from .template import ANSWER, REASONING, SAMPLE_CALLS, SAMPLE_RESULT, SAMPLE_TOOLS, shared_length
 from .types import Request, assistant_message, is_open
-
-_CALLS_IN_CONTENT = {
-    "<tool_call>": '<tool_call>{"name": "Alpha", "arguments": {"Bravo": "Charlie", "Delta": "Echo"}}</tool_call>',
-    "<|tool_call_start|>": '<|tool_call_start|>[Alpha(Bravo="Charlie", Delta="Echo")]<|tool_call_end|>',
-}
-"""Some templates list tools, but leave calls in the content. These formats are then known by their tag."""
 
 
 class ReplyFormat:
@@ -32,31 +26,20 @@ class ReplyFormat:
     def calls(self) -> CallFormat:
         """The format of tool calls. One that does not read back what the template writes is refused."""
         written, plain = self._written(SAMPLE_CALLS[0]), self.template.sample({"content": ANSWER})
-        prompt = "".join(self.template.sample_prompt(SAMPLE_TOOLS))
-        lists_tools = SAMPLE_CALLS[1].name in prompt
         if (found := CallFormat.learn(written, plain)) and self._shows_results(SAMPLE_CALLS[:1]):
             made = SAMPLE_CALLS[-self._calls_shown :]
             read = found.parse(self._written(*made), SAMPLE_TOOLS)[1]
             if [(call.name, call.arguments) for call in read] == [(call.name, call.arguments) for call in made]:
-                if not lists_tools:
-                    warnings.warn("the chat template lists no tools: describe them in the system message", stacklevel=1)
+                self.template.warn_of_unlisted_tools()
                 return found
-        if lists_tools and "Alpha" not in written and self._results_stand_alone:
-            for tag, written in _CALLS_IN_CONTENT.items():
-                if (tag in prompt or tag in self.chat.tokenizer.added_tokens_encoder) and (
-                    found := CallFormat.learn(written, plain)
-                ):
-                    return found
         raise UsageError(
             "the environment gives tools, but the model's chat template has no tool calls that can be read: "
             "use a model that was trained for tools, or give a chat_template that renders them"
         )
 
     def _shows_results(self, calls: list[ToolCall]) -> bool:
-        result = {"role": "tool", "name": "Alpha", "tool_call_id": SAMPLE_CALLS[0].id, "content": REASONING}
-        return REASONING in self.template.sample(
-            assistant_message("" if calls else ANSWER, calls), SAMPLE_TOOLS, result
-        )
+        reply = assistant_message("" if calls else ANSWER, calls)
+        return REASONING in self.template.sample(reply, SAMPLE_TOOLS, SAMPLE_RESULT)
 
     @cached_property
     def _results_stand_alone(self) -> bool:
@@ -78,15 +61,34 @@ class ReplyFormat:
         is_kept = "Charlie" in after and (not preamble.strip() or closer in preamble)
         return after.removesuffix(after.lstrip()) if is_kept else None
 
-    def _split(self, text: str, context: str) -> tuple[str | None, str]:
-        """The reasoning, if there is any, and the rest, without what the template would put around either."""
+    @cached_property
+    def _channels(self) -> Channels | None:
+        return Channels.of(self.template)
+
+    def _split(self, text: str, context: str, request: Request) -> tuple[str | None, str, str]:
+        """The reasoning, if there is any, the text, and calls that stand apart from it.
+
+        The first two are without what the template would put around them.
+        """
         template, thinking, reasoning = self.template, self.template.thinking, None
+        if self._channels:
+            text = thinking.opener * template.opens_thinking(context) + text
+            parts = self._channels.read(text, lambda part: bool(self._calls_in(part, request)[1]))
+            said = "\n\n".join(parts.text)
+            return (
+                "\n\n".join(parts.reasoning) if parts.reasoning else None,
+                said,
+                self._channels.separator.join(parts.calls),
+            )
         if template.opens_thinking(context) or text.lstrip().startswith(thinking.opener):
             if text.lstrip().startswith(thinking.opener):
                 text = text.lstrip().removeprefix(thinking.opener).removeprefix(thinking.padding[0])
             reasoning, _, text = text.partition(thinking.closer)
             reasoning, text = reasoning.removesuffix(thinking.padding[1]), text.removeprefix(thinking.padding[2])
-        return reasoning, text.removeprefix(template.preamble).removesuffix(template.ending[0])
+        return reasoning, text.removeprefix(template.preamble).removesuffix(template.ending[0]), ""
+
+    def _calls_in(self, text: str, request: Request) -> tuple[str, list[ToolCall]]:
+        return self.calls.parse(text, request.tools, request.turn) if request.tools else ("", [])
 
     def parse(self, text: str, stop: Stop, request: Request, context: str) -> tuple[Action, Message]:
         """What the environment gets and what the conversation keeps, of a reply that followed `context`."""
@@ -96,12 +98,14 @@ class ReplyFormat:
             context = thinking.opener if so_far.rfind(thinking.opener) > so_far.rfind(thinking.closer) else ""
         elif self.template.opens_thinking(context):
             lead = context[context.rindex(thinking.opener) :]
-        reasoning, answer = self._split(text, context)
+        reasoning, answer, apart = self._split(text, context, request)
         thoughts = "" if reasoning is None or thinking.key else lead + text[: text.rfind(answer)]
 
-        said, calls = self.calls.parse(answer, request.tools, request.turn) if request.tools else ("", [])
+        said, calls = self._calls_in(apart or answer, request)
+        if apart:
+            said, answer = answer, answer + apart
         message = assistant_message(thoughts + answer)
-        if calls and self._calls_shown:
+        if calls and not self.template.write_calls:
             # Calls that the template could not render again as they were written stay in the text, if they may.
             faithful = not any(call.error for call in calls) and min(len(calls), 2) <= self._calls_shown
             if faithful or not self._results_stand_alone:

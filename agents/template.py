@@ -5,13 +5,16 @@ Content is never control: a control token spelled in content is split by a mark,
 
 import json
 import re
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from ..envs import Message, ToolCall, UsageError
+from ..envs.messages import REASONING_KEYS
+from .calls import CALLS_IN_CONTENT
 from .types import Tools, assistant_message, common_length, is_open
 
 MARK = "\ufdd0"  # a noncharacter, which Unicode reserves for such internal use
@@ -21,7 +24,10 @@ SAMPLE_CALLS = [
     ToolCall("sample002", "Foxtrot", {"Bravo": "two words", "Golf": [1, "x", True, {"key": None}]}),
 ]
 
+SAMPLE_RESULT = {"role": "tool", "name": "Alpha", "tool_call_id": SAMPLE_CALLS[0].id, "content": REASONING}
+
 _QUESTION = {"role": "user", "content": "Marco"}
+_INSTRUCTIONS = "system", "developer"
 _TYPES = {"Bravo": "string", "Delta": "string", "Golf": "array"}
 _PARAMETERS = {"type": "object", "properties": {k: {"type": kind, "description": k} for k, kind in _TYPES.items()}}
 SAMPLE_TOOLS = [
@@ -63,7 +69,10 @@ class Template:
     def __init__(self, tokenizer: Any, source: str | None, kwargs: dict[str, Any], seq2seq: bool) -> None:
         self.tokenizer, self.source, self.kwargs, self.seq2seq = tokenizer, source, kwargs, seq2seq
         self.exists = bool(source or tokenizer.chat_template)
-        self._wants_parts = self._lacks_system = self._wants_json_text = False
+        self._wants_parts = self._wants_json_text = self._forgets_system = False
+        self._lacks_system = self._lacks_second_system = self._lacks_later_system = self._lacks_developer = False
+        self.write_calls: Callable[[list[dict[str, Any]]], str] | None = None
+        """What puts calls into the content, for a template that expects them there."""
         self.controls = {token.content: token for token in tokenizer.added_tokens_decoder.values() if token.special}
         if self.exists:
             self._learn_what_it_takes()
@@ -85,10 +94,28 @@ class Template:
             except Exception as error:
                 cause = str(error)
             raise UsageError(f"the chat template cannot render a conversation: {cause}")
-        self._lacks_system = REASONING not in attempt({"role": "system", "content": REASONING}, _QUESTION)
-        self._wants_json_text = "Charlie" not in attempt(
-            _QUESTION, assistant_message("", SAMPLE_CALLS[:1]), tools=SAMPLE_TOOLS
-        ).replace("{'Bravo': 'Charlie'", "")
+
+        def lacks(*messages: Message) -> bool:
+            text = attempt(*messages, _QUESTION)
+            return any(message["content"] not in text for message in messages)
+
+        first, second = ({"role": "system", "content": text} for text in (REASONING, "Polo"))
+        self._lacks_system, self._lacks_second_system, self._lacks_later_system, self._lacks_developer = (
+            lacks(first),
+            lacks(first, second),
+            lacks(first, *talk[:2], second),
+            "developer" not in self.tokenizer.get_chat_template(self.source) or lacks(first | {"role": "developer"}),
+        )
+        self._forgets_system = not self._lacks_system and REASONING not in attempt(first, *talk[:2])
+        call = assistant_message("", SAMPLE_CALLS[:1])
+        called = attempt(_QUESTION, call, tools=SAMPLE_TOOLS)
+        self._wants_json_text = "Charlie" not in called.replace("{'Bravo': 'Charlie'", "")
+        listed = attempt(_QUESTION, tools=SAMPLE_TOOLS)
+        if SAMPLE_CALLS[1].name in listed and "Charlie" not in attempt(
+            _QUESTION, call, tools=SAMPLE_TOOLS
+        ):  # in either form
+            tags = (tag for tag in CALLS_IN_CONTENT if tag in listed or tag in self.tokenizer.added_tokens_encoder)
+            self.write_calls = CALLS_IN_CONTENT.get(next(tags, ""))
         for token in self.tokenizer.added_tokens_decoder.values():  # some role markers are not declared special
             if token.content.startswith(("<", "[")) and token.content in frame and token.content not in _OWN_TAGS:
                 self.controls[token.content] = token
@@ -107,25 +134,20 @@ class Template:
         escaped = {key: self.escape(value, own and key == "content") for key, value in message.items()}
         return escaped if escaped.get("content") else escaped | {"content": ""}
 
-    def render(self, messages: list[Message], tools: Tools = None, prompt: bool = True) -> str:
-        """The marked text of `messages`; with `prompt`, up to where the next reply begins or an open one goes on."""
+    def render(self, messages: list[Message], tools: Tools = None, prompt: bool = True, goes_on: bool = True) -> str:
+        """The marked text of `messages`; with `prompt`, up to where the next reply begins or an open one `goes_on`."""
         if not self.exists:
-            return self._concatenate(messages, prompt)
-        if prompt and is_open(messages):
+            return self._concatenate(messages, prompt and goes_on)
+        if prompt and goes_on and is_open(messages):
             return self.render(messages[:-1], tools) + self.escape(messages[-1]["content"], True)
         return self._apply([self._escape_message(message) for message in messages], self.escape(tools), prompt)
 
     def _apply(self, messages: list[Message], tools: Tools, prompt: bool) -> str:
-        if self._lacks_system and len(messages) > 1 and messages[0]["role"] == "system":
-            system, first, *rest = messages
-            messages = [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
+        messages = [self._with_calls(m) if m.get("tool_calls") else m for m in self._with_instructions(messages)]
         if self._wants_parts:
             messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
         return self.tokenizer.apply_chat_template(
-            [
-                m | {"tool_calls": list(map(self._call, m["tool_calls"]))} if m.get("tool_calls") else m
-                for m in messages
-            ],
+            messages,
             tools=tools or None,
             chat_template=self.source,
             add_generation_prompt=prompt,
@@ -133,16 +155,36 @@ class Template:
             **self.kwargs,
         )
 
-    def _call(self, call: dict[str, Any]) -> dict[str, Any]:
-        """A call with its arguments as this template wants them: an object, or JSON text."""
-        function = call.get("function", call)
-        arguments = function.get("arguments") or {}
-        if self._wants_json_text and not isinstance(arguments, str):
-            arguments = json.dumps(arguments, ensure_ascii=False)
-        elif not self._wants_json_text and isinstance(arguments, str):
-            with suppress(ValueError, RecursionError):
-                arguments = self.escape(json.loads(unmarked(arguments)))
-        return {"type": "function", **call, "function": function | {"arguments": arguments}}
+    def _with_instructions(self, messages: list[Message]) -> list[Message]:
+        """System and developer messages as the template takes them. One that it would not is joined to a neighbour."""
+        fitted: list[Message] = []
+        was_moved = False
+        for message in messages:
+            role = "system" if message["role"] == "developer" and self._lacks_developer else message["role"]
+            joins, was_moved = was_moved and role == "user", False
+            if role in _INSTRUCTIONS:
+                is_later = any(each["role"] not in _INSTRUCTIONS for each in fitted)
+                if self._lacks_system or (is_later and self._lacks_later_system):
+                    role, joins, was_moved = "user", True, True
+                elif fitted and not is_later and self._lacks_second_system:
+                    role, joins = fitted[-1]["role"], True
+            if joins and fitted and fitted[-1]["role"] == role:
+                message = message | {"content": f"{fitted.pop()['content']}\n\n{message['content']}"}
+            fitted.append(message if role == message["role"] else message | {"role": role})
+        if self._forgets_system and fitted[0]["role"] == "system" and fitted[-1]["role"] != "user":
+            # Mistral's templates put it before the last user message, but only while nothing follows that.
+            for at in [at for at, each in enumerate(fitted) if each["role"] == "user"][-1:]:
+                fitted[at] = fitted[at] | {"content": f"{fitted[0]['content']}\n\n{fitted[at]['content']}"}
+                del fitted[0]
+        return fitted
+
+    def _with_calls(self, message: Message) -> Message:
+        """A message with its calls as this template wants them: in the content, or with arguments as JSON text."""
+        calls = message["tool_calls"]
+        if self.write_calls:
+            rest = {key: value for key, value in message.items() if key != "tool_calls"}
+            return rest | {"content": message["content"] + self.write_calls([call["function"] for call in calls])}
+        return message | {"tool_calls": list(map(_with_json_text, calls))} if self._wants_json_text else message
 
     def _concatenate(self, messages: list[Message], prompt: bool) -> str:
         parts, text = [], ""
@@ -175,6 +217,14 @@ class Template:
         return before, after
 
     @cached_property
+    def _lists_tools(self) -> bool:
+        return SAMPLE_CALLS[1].name in "".join(self.sample_prompt(SAMPLE_TOOLS))
+
+    def warn_of_unlisted_tools(self) -> None:
+        if not self._lists_tools:
+            warnings.warn("the chat template lists no tools: describe them in the system message", stacklevel=1)
+
+    @cached_property
     def _before_answer(self) -> str | None:
         """What the template puts between the prompt and a reply's text, if it extends the prompt at all."""
         sample, prompt = self.sample({"content": ANSWER}), self.sample_prompt()[1]
@@ -194,7 +244,7 @@ class Template:
         call = assistant_message("", SAMPLE_CALLS[:1])
         # Some templates keep reasoning only before a tool call.
         for reply, tools in (({"content": ANSWER}, None), (call, SAMPLE_TOOLS)):
-            for key in ("reasoning_content", "thinking", "reasoning"):
+            for key in REASONING_KEYS:
                 before, found, after = self.sample(reply | {key: REASONING}, tools).partition(REASONING)
                 if found and (tags or ANSWER in after):
                     after = after.partition(ANSWER)[0]
@@ -225,22 +275,29 @@ class Template:
             raise UsageError("the tokenizer has no end-of-turn token: set its eos_token")
         return "", self.tokenizer.eos_token
 
-    def write(self, messages: list[Message], tools: Tools) -> tuple[str, str]:
-        """The marked context of the last of `messages`, and what a model would write there, perhaps past its end."""
-        context, content = self.render(messages[:-1], tools), self.escape(messages[-1].get("content") or "", True)
-        if not self.exists or self.seq2seq or is_open(messages[:-1]):
-            return context, content
-        whole, thinking = self.render(messages, tools, prompt=False), self.thinking
-        reasoning, closed, _ = content.removeprefix(thinking.opener).partition(thinking.closer)
-        if closed and reasoning.strip() not in whole:  # the template drops even the newest reasoning
-            return context, content.removeprefix(thinking.opener).lstrip() if self.opens_thinking(context) else content
-        if whole.startswith(context):
-            return context, whole[len(context) :]
-        blank = self.render([*messages[:-1], assistant_message("\0")], tools, prompt=False)
-        start = shared_length(whole, blank)
-        if blank[start:].startswith("\0") and not messages[-1].get("tool_calls"):
-            return context, self.preamble + whole[start:]
-        return whole[:start], whole[start:]
+    @cached_property
+    def ending_of_calls(self) -> str:
+        """The token with which the model hands over to its tools. In most templates it is the end of turn."""
+        call = assistant_message("", SAMPLE_CALLS[:1])
+        alone, answered = (self.sample(call, SAMPLE_TOOLS, *later) for later in ((), (SAMPLE_RESULT,)))
+        after = alone.partition("Echo")[2]
+        if not after or self.ending[1] in after or not answered.startswith(alone):
+            return self.ending[1]
+        if self.ending[1] in self.sample({"content": ANSWER}).rpartition(ANSWER)[2]:
+            return next((tag for tag in self.controls if after.rstrip().endswith(tag)), self.ending[1])
+        following = self.tags.match(answered.removeprefix(alone).lstrip())  # a turn ends as the next one starts
+        return following[0] if following else self.ending[1]
+
+    @cached_property
+    def tags(self) -> re.Pattern[str]:
+        """Matches a control token."""
+        return re.compile("|".join(map(re.escape, sorted(self.controls, key=len, reverse=True))) or "(?!)")
+
+
+def _with_json_text(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = call["function"]["arguments"]
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": text}}
 
 
 def _finder(controls: Iterable[str]) -> re.Pattern[str]:

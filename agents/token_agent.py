@@ -5,7 +5,8 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, Self
 
-from ..envs import Action, EnvError, Message, UsageError
+from ..envs import Action, Message, UsageError
+from ..envs.errors import CrashError
 from .chat import Chat
 from .draft import Choices, Draft, Sampler
 from .replies import ReplyFormat
@@ -80,9 +81,12 @@ class TokenAgent:
             return
         try:
             marked = self.chat.template.render(request.messages, request.tools)
+            self.chat.require_shown(request.messages, request.tools, given=not request.turn)
+        except UsageError:
+            raise
         except Exception as error:
             # Once the model has written part of the conversation, the fault may be that episode's alone.
-            kind = EnvError if request.turn else UsageError
+            kind = CrashError if request.turn else UsageError
             raise kind(f"the chat template refuses the messages: {error}") from error
         self.chat.advance(transcript, marked, most)
 

@@ -5,6 +5,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
 import tiny
 from games import Recital
 
@@ -13,13 +14,25 @@ from turngym.agents.token_agent import TokenAgent
 from turngym.interactions import InteractionConfig, InteractionManager
 
 _FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
-TEMPLATES = sorted(path.stem for path in _FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
+ALL_TEMPLATES = sorted(path.stem for path in _FOLDER.glob("*.jinja"))
+TEMPLATES = [name for name in ALL_TEMPLATES if not name.endswith("_training")]
+"""The models' own, without trl's variants of them."""
+_QUICK = re.compile(
+    "cohere2|deepseek_r1_distill|deepseekv3_v5|deepseekv4_1_flash|gemma|gemma4_v7|glm4moe|gptoss|inkling|lfm2_2_5"
+    "|llama3_2|mistral_7b_v0_3|mistral_medium_3_5|olmo3_instruct|phi3|qwen2_5|qwen3|qwen3_5_think|qwen3_coder|smolvlm"
+)
 
 _CONTROL = re.compile(
     r"<[|｜][^<>\s{}']+>|<\w+\|>|<(?:start|end)_of_\w+>|</?(?:think|user|assistant)>|\[/?(?:INST|THINK|ARGS|TOOL_\w+)\]"
 )
 _ENDS = ["<|return|>", "<|call|>", "<|observation|>", "<|tool_response>", "<|im_end|>", "<|eom_id|>"]
 """Those that the models' own generation settings list besides the template's end of turn."""
+
+
+def templates(names):
+    """One template of each kind is tried in every run, and the rest with the slow tests."""
+    marked = [pytest.param(name, marks=[] if _QUICK.fullmatch(name) else pytest.mark.slow) for name in names]
+    return pytest.mark.parametrize("name", marked)
 
 
 class Reciter:

@@ -6,24 +6,12 @@ import warnings
 
 import pytest
 import tiny
-from speaking import TEMPLATES, chat_of, recite, source_of, speaker, turns_of
+from speaking import TEMPLATES, chat_of, recite, source_of, speaker, templates, turns_of
 
 from turngym.agents.chat import Chat
 from turngym.envs import UsageError
 
-QUICK = re.compile(
-    "cohere2|deepseek_r1_distill|deepseekv3_v5|deepseekv4_1_flash|gemma|gemma4_v7|glm4moe|gptoss|inkling|lfm2_2_5"
-    "|llama3_2|mistral_7b_v0_3|mistral_medium_3_5|olmo3_instruct|phi3|qwen2_5|qwen3|qwen3_5_think|qwen3_coder|smolvlm"
-)
-
-
-def each(names):
-    """One template of each kind is tried in every run, and the rest with the slow tests."""
-    marked = [pytest.param(name, marks=[] if QUICK.fullmatch(name) else pytest.mark.slow) for name in names]
-    return pytest.mark.parametrize("name", marked)
-
-
-every_template = each(TEMPLATES)
+every_template = templates(TEMPLATES)
 
 NO_SYSTEM = {"gemma", "mistral_v3"}
 CONTENT_IN_PARTS = {"idefics2", "idefics3", "llava_next", "smolvlm"}
@@ -175,7 +163,7 @@ def test_reasoning_as_the_template_writes_it_is_read_back(name):
 
 
 @pytest.mark.filterwarnings("ignore:the chat template lists no tools")
-@each(WITH_CALLS)
+@templates(WITH_CALLS)
 def test_tool_calls_round_trip(name):
     chat = chat_of(name)
     for calls in [CALLS[:1], CALLS[1:], [("find", {})]] + [CALLS] * (not name.startswith(ONE_CALL)):
@@ -202,7 +190,7 @@ def test_tool_calls_round_trip(name):
 
 
 @pytest.mark.filterwarnings("ignore:the chat template lists no tools")
-@each(WITH_CALLS)
+@templates(WITH_CALLS)
 def test_a_broken_call_reaches_the_environment_as_an_error_and_the_episode_goes_on(name):
     chat = chat_of(name)
     whole = stock(name, [{"role": "user", "content": "Go"}, calling([("find", {"query": "CUT"})])], TOOLS, False)
@@ -245,7 +233,7 @@ def test_calls_stay_in_the_content_where_the_template_leaves_them_there(name):
     assert_contexts_are_the_templates(name, episode, TOOLS)
 
 
-@each(filter(NO_CALLS.match, TEMPLATES))
+@templates(filter(NO_CALLS.match, TEMPLATES))
 def test_tools_are_refused_at_the_first_turn_if_the_template_has_no_calls(name):
     with pytest.raises(UsageError, match="no tool calls that can be read"):
         recite(speaker([], chat_of(name)), ("Go", {"tools": TOOLS}), "End")

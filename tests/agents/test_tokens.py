@@ -34,13 +34,10 @@ def sentencepiece(legacy, template=None):
 def real(name):
     if name.startswith("sentencepiece"):
         return Chat(sentencepiece("legacy" in name, source_of("mistral") if "mistral" in name else None))
-    try:
-        return Chat(AutoTokenizer.from_pretrained(name), seq2seq="t5" in name)
-    except OSError:
-        pytest.skip(f"{name} cannot be downloaded")
+    return Chat(AutoTokenizer.from_pretrained(name), seq2seq="t5" in name)
 
 
-SMOL, GPT2, T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2", "google/flan-t5-small"
+SMOL, GPT2, T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2", "t5-small"
 REAL = [SMOL, GPT2, T5, "sentencepiece", "sentencepiece mistral", "sentencepiece legacy mistral"]
 
 

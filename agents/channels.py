@@ -1,0 +1,70 @@
+"""Replies that are written in parts, each under a header: the channels of gpt-oss, the recipients of Muse."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from .template import Template
+
+
+@dataclass
+class Parts:
+    """The texts of a reply's parts without their headers, and the parts that call tools as they were written."""
+
+    reasoning: list[str] = field(default_factory=list)
+    text: list[str] = field(default_factory=list)
+    calls: list[str] = field(default_factory=list)
+
+
+class Channels:
+    """Learned from the template's header for reasoning, its header for an answer, and what stands between the two."""
+
+    def __init__(self, template: Template) -> None:
+        thinking, tags = template.thinking, template.tags
+        self._opener, self._answer = thinking.opener, template.preamble.strip()
+        self._header_ends = tags.findall(self._opener)[-1], tags.findall(self._answer)[-1]
+        self._tags, self.separator = tags, thinking.closer
+        end = tags.findall(thinking.closer)[0]
+        self._unfinished = [thinking.closer[:at] for at in range(len(thinking.closer), len(end) - 1, -1)]
+        # A model may leave out the role between two parts, or all that should stand there.
+        first = next(iter(tags.findall(self._answer)[:-1]), None)
+        channel = f"|{re.escape(end)}(?={re.escape(first)})|(?={re.escape(self._answer)})" if first else ""
+        self._boundary = re.compile(re.escape(thinking.closer) + channel)
+
+    @classmethod
+    def of(cls, template: Template) -> Channels | None:
+        """None for a template whose replies are one text, perhaps with reasoning in tags before it."""
+        thinking = template.thinking
+        marked = (template.tags.search(text) for text in (template.preamble, thinking.opener, thinking.closer))
+        return cls(template) if thinking.key and thinking.closer not in template.preamble and all(marked) else None
+
+    def read(self, text: str, is_call: Callable[[str], bool]) -> Parts:
+        """Remarks, such as commentary, are the text of a reply that has no answer, and otherwise its reasoning."""
+        parts, others = Parts(), []
+        for part in filter(None, self._boundary.split(text)):
+            part = next((part.removesuffix(end) for end in self._unfinished if part.endswith(end)), part)
+            header, body = self._divide(part)
+            if header and _is_under(header, self._answer, self._header_ends[1]):
+                parts.text.append(body)
+            elif header.strip() != self._opener and is_call(part):
+                parts.calls.append(part)
+            elif header or body:
+                others.append((bool(header) and _is_under(header, self._opener, self._header_ends[0]), body))
+        remarks = parts.reasoning if parts.text else parts.text
+        for is_reasoning, body in others:
+            (parts.reasoning if is_reasoning else remarks).append(body)
+        return parts
+
+    def _divide(self, part: str) -> tuple[str, str]:
+        """A part's header and text. A part that was cut off in its header has no text."""
+        ends = [at + len(end) for end in self._header_ends if (at := part.find(end)) >= 0]
+        tag = self._tags.search(part)
+        # Only a recipient or a tool's name comes before a header's first tag.
+        has_header = len(part[: tag.start()].split()) <= 1 if tag else part.lstrip().startswith("to=")
+        at = min(ends, default=len(part)) if has_header else 0
+        return part[:at], part[at:]
+
+
+def _is_under(header: str, known: str, end: str) -> bool:
+    """Whether `header` is the `known` one, perhaps with more before its `end`, such as a format."""
+    return header.endswith(end) and known.removesuffix(end) in header
