@@ -1,50 +1,46 @@
-"""Offline data: episode files, chats, texts and preference pairs, each turned into episodes.
+"""Offline data as a stream of episodes to learn from.
 
-Every row's shape is checked when the file is opened, before a model loads. Rows are tokenised when they are used.
+Every row's shape is checked when the file is opened, before a model loads. Rows are tokenised when they are used, and
+before the first of them one row of each kind, so that a template that cannot render one stops the run at its start.
 """
 
-import contextlib
 import functools
-import itertools
 import json
-import math
-import numbers
 import os
 import random
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jinja2 import TemplateError
 
 from ..agents import TokenSequence
-from ..envs import Message, UsageError, load_tasks
-from ..envs.tasks import Rows
+from ..agents.omissions import exchanges
+from ..envs import UsageError, load_tasks
+from ..envs.rows import Rows
 from ..interactions import Episode, Turn
-from ..interactions.files import from_record, is_unfinished
+from ..interactions.endings import settled, teaches
+from ..interactions.files import is_unfinished
+from .data_rows import COLUMNS, SHAPES, Example, examples_of
 
-_SHAPES = {
-    "sft": "an episode, or has `messages`, `prompt` and `completion`, or `text`",
-    "scored": "an episode, or has a `reward` and `messages`, `prompt` and `completion`, or `text`",
-    "dpo": "a pair: `chosen` and `rejected`, with or without a `prompt`",
-}
+_LARGEST_ROW = 256_000_000
+"""Characters. An episode holds all its tokens, and so far more than a task."""
 
 
-@dataclass
-class Example:
-    """One row, or one side of a pair, before it is tokenised."""
-
-    messages: list[Message] = field(default_factory=list)
-    given: int = 0
-    """How many of the assistant's messages belong to the prompt, and are not learned."""
-    tools: list[dict[str, Any]] | None = None
-    text: str | None = None
-    """In place of messages: a whole string to learn."""
-    episode: Episode | None = None
-    """Where the row was an episode, whose tokens are used as they were sampled if the tokenizer is the same."""
-    reward: float | None = 0.0
+class _Row(NamedTuple):
+    name: str
+    """Of its file."""
+    rows: Sequence[Any]
+    at: int
+    reward: float | None
+    """None for a failed episode."""
+    env: str | None = None
+    """With `success`, what an episode records."""
+    success: bool | None = None
+    outcome: Episode | None = None
+    """Where rewards are learned from: the episode without its text and tokens."""
 
 
 class Dataset:
@@ -52,9 +48,10 @@ class Dataset:
 
     def __init__(self, source: Any, schema: str, seed: int) -> None:
         self.schema, self.seed = schema, seed
-        self._rows: list[tuple[str, Sequence[Any], int]] = []
-        """The name of each row's file, that file's rows, and its place in them."""
-        self._rewards: list[float] = []
+        self._all: list[_Row] = []
+        self._rows: list[_Row] = []
+        """Those that are learned from."""
+        self._untried: list[_Row] = []
         self._scale = (0.0, 1.0)
         if source is not None:
             self.extend(source)
@@ -63,58 +60,119 @@ class Dataset:
         return len(self._rows)
 
     def extend(self, source: Any) -> None:
-        """Add the rows of a file, a folder of episode files, or a sequence. Failed episodes are left out."""
+        """Add the rows of a file, a folder of episode files, or a sequence. If one is refused, none is added."""
+        every, kinds = self._all[:], dict[Hashable, tuple[int, int]]()
         for name, rows in parts_of(source):
-            for index in range(len(rows)):
+            for at, given in enumerate(rows):
                 try:
-                    reward = _examples(rows[index], self.schema)[0].reward
+                    examples = examples_of(given, self.schema)
                 except (KeyError, TypeError, ValueError) as error:
-                    cause = f"it has no {error}, only {[*rows[index]]}" if isinstance(error, KeyError) else error
-                    raise UsageError(f"{name}, row {index + 1}: {cause}. A row is {_SHAPES[self.schema]}") from None
-                if reward is not None:
-                    self._rows.append((name, rows, index))
-                    self._rewards.append(reward)
-        if not self._rows:
-            raise UsageError(f"{_name(source)} has nothing to learn from: it is empty, or every episode failed")
+                    cause = f"it has no {error}, only {[*given]}" if isinstance(error, KeyError) else error
+                    raise UsageError(f"{name}, row {at + 1}: {cause}. A row is {SHAPES[self.schema]}") from None
+                row = _Row(name, rows, at, examples[0].reward)
+                if played := examples[0].episode:
+                    is_scored = self.schema == "scored" and played.turns and teaches(played)
+                    row = _Row(*row[:4], played.env, played.success, _outcome(played) if is_scored else None)
+                every.append(row)
+                for dialogue in (each for example in examples for each in example.dialogues):
+                    for exchange in exchanges(dialogue.messages):
+                        kinds.setdefault(
+                            (exchange, bool(dialogue.tools), row.reward is None, row.success), (id(rows), at)
+                        )
+        if not (kept := self._worth_learning(every)):
+            way_on = ". To learn from episodes however they went, give their `messages` as rows"
+            cause = f"turngym {_left_out(every, 0)}{way_on}" if every else "it is empty"
+            raise UsageError(f"{_name(source)} has nothing to learn from: {cause}")
+        self._all, self._rows = every, kept
+        first_of_a_kind = set(kinds.values())
+        self._untried += [row for row in kept if (id(row.rows), row.at) in first_of_a_kind]
         if self.schema == "scored":
-            differ = min(self._rewards) < max(self._rewards)
-            self._scale = float(np.mean(self._rewards)), float(np.std(self._rewards, ddof=1)) if differ else 1.0
+            rewards = [row.reward or 0.0 for row in kept]
+            self._scale = (
+                float(np.mean(rewards)),
+                float(np.std(rewards, ddof=1)) if min(rewards) < max(rewards) else 1.0,
+            )
+
+    def _worth_learning(self, rows: list[_Row]) -> list[_Row]:
+        """Of an environment that reports success, imitation takes only the episodes that succeeded.
+
+        Where rewards are learned from, a bad ending gets the reward that it would in play, and so a crash is kept.
+        """
+        rewards = (episode.reward for episode in settled([row.outcome for row in rows if row.outcome]))
+        rows = [row._replace(reward=next(rewards)) if row.outcome else row for row in rows]
+        judged = {row.env for row in rows if row.success is not None} if self.schema == "sft" else ()
+        return [row for row in rows if row.reward is not None and (row.success or row.env not in judged)]
+
+    def describe(self) -> str:
+        """How many rows are learned from, and how many episodes are left out. Empty if there is no data."""
+        left_out = _left_out(self._all, len(self))
+        return f"{len(self):,} rows{'; ' * bool(left_out)}{left_out}" if self._all else ""
 
     def read(self, start: int, count: int, agent: Any, limit: int) -> tuple[list[Episode], int]:
         """`count` rows from place `start` in the stream, and how many were dropped for exceeding `limit` tokens.
 
         A pair gives two episodes, chosen then rejected. Scored rows get their reward standardised over the data.
         """
-        episodes, dropped = [], 0
+        for row in self._untried:
+            self._episodes(row, agent)
+        self._untried, episodes, dropped = [], [], 0
         for number in range(start, start + count):
             lap, place = divmod(number, len(self))
-            name, rows, index = self._rows[_order(len(self), self.seed, lap)[place]]
-            try:
-                sides = [self._encoded(example, agent) for example in _examples(rows[index], self.schema)]
-            except (TemplateError, TypeError) as error:
-                raise UsageError(f"{name}, row {index + 1}: the chat template refuses it: {error}") from error
+            sides = self._episodes(self._rows[_order(len(self), self.seed, lap)[place]], agent)
             if any(len(sequence.tokens) > limit for side in sides for sequence in side.sequences):
                 dropped += 1
             else:
                 episodes += sides
         return episodes, dropped
 
-    def _encoded(self, example: Example, agent: Any) -> Episode:
-        if example.episode and example.episode.tokenizer == agent.fingerprint and example.episode.sequences:
-            sequences = example.episode.sequences
-        elif example.text is not None:
-            sequences = [_whole_text(example.text, agent)]
-        else:
-            sequences = agent.chat.encode_dialogue(example.messages, example.tools)
-            for sequence in sequences if example.given else ():
-                sequence.mask = [
-                    flag * (turn >= example.given) for flag, turn in zip(sequence.mask, sequence.turns, strict=True)
-                ]
+    def _episodes(self, row: _Row, agent: Any) -> list[Episode]:
+        try:
+            return [self._episode(each, row, agent) for each in examples_of(row.rows[row.at], self.schema)]
+        except UsageError as error:
+            raise UsageError(f"{row.name}, row {row.at + 1}: {error}") from error
+        except (TemplateError, TypeError, ValueError) as error:
+            raise UsageError(f"{row.name}, row {row.at + 1}: the chat template refuses it: {error}") from error
+
+    def _episode(self, example: Example, row: _Row, agent: Any) -> Episode:
+        sequences = _sequences(example, agent)
         turns = [Turn("") for _ in range(1 + max((max(each.turns, default=0) for each in sequences), default=0))]
-        reward = ((example.reward or 0.0) - self._scale[0]) / self._scale[1]
+        reward = ((row.reward or 0.0) - self._scale[0]) / self._scale[1]
+        messages = [message for dialogue in example.dialogues for message in dialogue.messages]
         # The turns pay nothing, so the episode's reward lands on its last action.
-        episode = replace(example.episode, temperature=1.0) if example.episode else Episode(messages=example.messages)
+        episode = replace(example.episode, temperature=1.0) if example.episode else Episode(messages=messages)
         return replace(episode, reward=reward, turns=turns, sequences=sequences)
+
+
+def _outcome(episode: Episode) -> Episode:
+    turns = [replace(turn, action="", reasoning="", tool_calls=()) for turn in episode.turns]
+    return replace(episode, task=None, info={}, messages=[], turns=turns, sequences=[])
+
+
+def _sequences(example: Example, agent: Any) -> list[TokenSequence]:
+    chat, played = agent.chat, example.episode
+    if played and played.tokenizer == agent.fingerprint and played.sequences:
+        return played.sequences
+    if example.text is not None:
+        if chat.seq2seq:
+            raise UsageError("an encoder-decoder model learns from a `prompt` and a `completion`, not from a `text`")
+        return [chat.encode_text(example.text)]
+    if example.strings and (templated := chat.encode_completion(*example.strings)):
+        return [templated]
+    sequences, before = [], 0
+    for dialogue in example.dialogues:
+        for at in () if played else dialogue.learned:
+            dialogue.messages[at]["content"] = chat.without_ending(dialogue.messages[at]["content"])
+        for sequence in chat.encode_dialogue(dialogue.messages, dialogue.tools, dialogue.learned):
+            sequences.append(replace(sequence, turns=[turn + before * (turn >= 0) for turn in sequence.turns]))
+        before += len(dialogue.learned)
+    return sequences
+
+
+def _left_out(rows: list[_Row], kept: int) -> str:
+    failed = sum(row.reward is None and not row.outcome for row in rows)
+    counts = {"did not succeed": len(rows) - kept - failed, "failed": failed}
+    found = [f"{count:,} episode{'s' * (count > 1)} that {what}" for what, count in counts.items() if count]
+    return f"left out {' and '.join(found)}" if found else ""
 
 
 @functools.lru_cache(maxsize=4)
@@ -127,8 +185,10 @@ def _name(source: Any) -> str:
 
 
 def parts_of(source: Any) -> list[tuple[str, Sequence[Any]]]:
+    """The rows of a file, a sequence or each file of a folder, under a name for messages."""
+    load = functools.partial(load_tasks, columns=COLUMNS, max_size=_LARGEST_ROW)
     if not isinstance(source, str | os.PathLike):
-        return [(_name(source), load_tasks(source))]
+        return [(_name(source), load(source))]
     path = Path(source).expanduser()
     if not path.exists():
         raise UsageError(f"there is no data file {path}")
@@ -136,7 +196,7 @@ def parts_of(source: Any) -> list[tuple[str, Sequence[Any]]]:
     files = sorted(folder.glob("*.jsonl")) if path.is_dir() else [path]
     if not files:
         raise UsageError(f"{folder} holds no .jsonl files")
-    return [(str(file), _whole_lines(file) if folder.name == "episodes" else load_tasks(file)) for file in files]
+    return [(str(file), _whole_lines(file) if folder.name == "episodes" else load(file)) for file in files]
 
 
 def _whole_lines(file: Path) -> Sequence[Any]:
@@ -144,94 +204,3 @@ def _whole_lines(file: Path) -> Sequence[Any]:
     with file.open("rb") as source:
         lines = [line for line in source if line.strip() and not is_unfinished(line)]
     return Rows(len(lines), lambda at: json.loads(lines[at]))
-
-
-def _examples(row: Any, schema: str) -> list[Example]:
-    """A row's example, or the two of a pair. A row of no known shape raises a built-in error that says why."""
-    if isinstance(row, Mapping) and "format" in row and "sequences" in row:
-        row = from_record(row)
-    if isinstance(row, Episode) and schema != "dpo":
-        given = sum(message["role"] == "assistant" for message in row.messages) - len(row.turns)
-        reward = row.reward if row.turns else None
-        return [Example(row.messages, max(0, given), row.info.get("tools"), episode=row, reward=reward)]
-    if isinstance(row, str | list | tuple):
-        row = {"text" if isinstance(row, str) else "messages": row}
-    if not isinstance(row, Mapping):
-        raise TypeError(f"it is of the type {type(row).__name__}")
-    # Tables give every row every column: Arrow fills the gaps with None, and pandas with NaN.
-    row = {key: value for key, value in row.items() if value is not None and not _is_nan(value)}
-    tools = json.loads(row["tools"] or "null") if isinstance(row.get("tools"), str) else row.get("tools")
-    if schema == "dpo":
-        return [_dialogue(row.get("prompt"), row[side], tools) for side in ("chosen", "rejected")]
-    if "messages" in row:
-        example = _dialogue(None, _alternating(row["messages"]), tools)
-    elif "prompt" in row or "text" not in row:
-        example = _dialogue(row["prompt"], row["completion"], tools)
-        if schema == "sft" and row["completion"] == "":
-            raise ValueError("its `completion` is empty")
-    elif isinstance(row["text"], str) and row["text"]:
-        example = Example(text=row["text"])
-    else:
-        raise ValueError("its `text` is empty, or is not text")
-    if schema == "scored":
-        example.reward = _reward(row["reward"])
-    return [example]
-
-
-def _reward(value: Any) -> float:
-    with contextlib.suppress(TypeError, ValueError):
-        if math.isfinite(reward := float(value)):
-            return reward
-    raise ValueError(f"its reward is {value!r}, not a number such as 1200.5")
-
-
-def _is_nan(value: Any) -> bool:
-    return isinstance(value, float) and math.isnan(value)
-
-
-def _dialogue(prompt: Any, reply: Any, tools: Any) -> Example:
-    before, after = [] if prompt is None else _messages(prompt, "user"), _messages(reply, "assistant")
-    # Many preference files repeat the prompt in both answers, and some with a system message before it.
-    if after[: len(before)] == before:
-        after = after[len(before) :]
-    elif isinstance(prompt, str) and after and after[0]["role"] != "assistant":
-        before = []
-    if not any(message["role"] == "assistant" for message in after):
-        raise ValueError("no message of the assistant's is there to learn")
-    if (before + after)[0]["role"] == "assistant":
-        raise ValueError("the assistant speaks first, with no prompt")
-    return Example(before + after, sum(message["role"] == "assistant" for message in before), tools)
-
-
-def _alternating(messages: Any) -> Any:
-    """Messages, which may be given as strings that alternate between prompt and output."""
-    if isinstance(messages, str | Mapping):
-        raise ValueError("its `messages` is one value, not a list")
-    if all(isinstance(item, str) for item in messages):
-        return [{"role": who, "content": text} for who, text in zip(itertools.cycle(("user", "assistant")), messages)]
-    return messages
-
-
-def _messages(value: Any, role: str) -> list[Message]:
-    """Messages from a string, a number, one message or several."""
-    if isinstance(value, str | numbers.Real):
-        return [{"role": role, "content": str(value)}]
-    value = [value] if isinstance(value, Mapping) else value
-    if not all(
-        isinstance(item, Mapping) and "role" in item and item.keys() & {"content", "tool_calls"} for item in value
-    ):
-        raise ValueError("a message needs a `role` and `content`")
-    if not all(isinstance(item.get("content"), str | None) for item in value):
-        raise ValueError("a message's `content` must be text")
-    return [{"content": ""} | {key: part for key, part in item.items() if part is not None} for item in value]
-
-
-def _whole_text(text: str, agent: Any) -> TokenSequence:
-    """Every token of a string, after the start token if the model has one, and the end token after them."""
-    if agent.model.config.is_encoder_decoder:
-        raise UsageError("an encoder-decoder model learns from a `prompt` and a `completion`, not from a whole `text`")
-    tokenizer = agent.tokenizer
-    tokens = tokenizer(text, add_special_tokens=False, split_special_tokens=True)["input_ids"]
-    tokens = [token for token in (tokenizer.bos_token_id, *tokens, tokenizer.eos_token_id) if token is not None]
-    learned = len(tokens) - 1
-    return TokenSequence(tokens, [0] + [1] * learned, [0.0] * len(tokens), [-1] + [0] * learned)

@@ -1,14 +1,16 @@
 import json
 import math
+from dataclasses import replace
 
 import pytest
 import tiny
 import training
+from speaking import chat_of, recite, speaker
 from training import WORDS, Repeat, chat
 
 from turngym.agents import ScriptedAgent
 from turngym.envs import UsageError
-from turngym.interactions import InteractionConfig, InteractionManager, read_episodes
+from turngym.interactions import Episode, InteractionConfig, InteractionManager, Turn, read_episodes
 from turngym.rl.data import Dataset
 
 
@@ -96,10 +98,10 @@ def test_an_episode_file_is_trained_as_it_was_sampled_or_else_from_its_messages(
     config = InteractionConfig(max_response_length=6, output_dir=tmp_path)
     InteractionManager(agent, config).rollout(Repeat, seed=0)
     (played,) = read_episodes(tmp_path)
-    (same,), _ = Dataset(tmp_path, "sft", 0).read(0, 1, agent, 4096)
+    (same,), _ = Dataset(tmp_path, "scored", 0).read(0, 1, agent, 4096)
     assert same.sequences == played.sequences
     other = tiny.agent(tokenizer=tiny.tokenizer(merges=[("r", "e")]))
-    assert learned(other, tmp_path) == ["".join(f"{turn.action}|" for turn in played.turns)]
+    assert learned(other, tmp_path, "scored") == ["".join(f"{turn.action}|" for turn in played.turns)]
 
 
 def test_failed_episodes_are_left_out_and_rewards_are_standardised(tmp_path, agent):
@@ -120,7 +122,11 @@ def test_failed_episodes_are_left_out_and_rewards_are_standardised(tmp_path, age
         ("sft", {"messages": [user("a")]}, "no message of the assistant's"),
         ("sft", {"messages": [{"from": "human", "value": "a"}]}, "needs a `role`"),
         ("sft", {"messages": [user("a"), assistant(["b"])]}, "must be text"),
-        ("sft", {"messages": "[]"}, "not a list"),
+        ("sft", {"messages": "{}"}, "not a list"),
+        ("sft", {"messages": "[{"}, "`messages` is text, but not JSON"),
+        ("sft", {"messages": [user("a"), {"role": "gpt", "content": "b"}]}, "only of 'user', 'gpt'"),
+        ("sft", {"messages": [user("a"), assistant(None)]}, "needs a `role` and `content`"),
+        ("sft", {"prompt": [user([{"type": "image"}])], "completion": "b"}, "'image', and turngym reads only text"),
         ("sft", {"text": ""}, "empty"),
         ("sft", {"prompt": "a", "completion": ""}, "empty"),
         ("sft", {"prompt": "a", "completion": math.nan}, "it has no 'completion'"),
@@ -148,3 +154,52 @@ def test_rows_that_are_too_long_are_counted_and_never_cut(tmp_path):
     assert stats["data/too_long"] == 1
     with pytest.raises(UsageError, match="every row of data has more than 4 tokens"):
         training.trainer(tmp_path / "all", interaction={"max_prompt_length": 4}, **settings).learn()
+
+
+def episode(said, success=None, **fields):
+    turn = Turn(said, fields.get("reward") or 0.0, info={} if success is None else {"success": success}, message=1)
+    return Episode(**{"env": "game", "reward": 0.0} | fields, messages=[user("q"), assistant(said)], turns=[turn])
+
+
+def test_only_episodes_that_succeeded_are_imitated_and_the_rest_are_counted(agent):
+    shown = [episode("won", True), episode("lost", False), episode("cut", end="max_turns")]
+    shown += [episode("unjudged", env="other"), episode("broke", reward=None, end="error", crashed=True)]
+    assert sorted(learned(agent, shown, count=2)) == ["unjudged|", "won|"]
+    said = "2 rows; left out 2 episodes that did not succeed and 1 episode that failed"
+    assert Dataset(shown, "sft", 0).describe() == said
+    one_by_one = Dataset(shown[2:], "sft", 0)
+    one_by_one.extend(shown[:2])
+    assert one_by_one.describe() == said
+
+
+def test_a_folder_in_which_no_episode_succeeded_is_refused(tmp_path):
+    manager = InteractionManager(ScriptedAgent(["no"]), InteractionConfig(output_dir=tmp_path))
+    played = manager.rollout(Repeat, groups=5, seed=0)
+    with pytest.raises(UsageError, match=r"nothing to learn from: .* 5 episodes that did not succeed"):
+        Dataset(tmp_path, "sft", 0)
+    assert len(Dataset([{"messages": each.messages} for each in played], "sft", 0)) == 5
+
+
+def test_learning_from_rewards_ranks_a_recorded_crash_last_and_leaves_out_an_outage(agent):
+    outage = episode("outage", reward=None, end="error")
+    shown = [episode("a", False, reward=-3.0), episode("b", reward=-1.0), replace(outage, crashed=True), outage]
+    data = Dataset(shown, "scored", 0)
+    ranked = sorted(data.read(0, 3, agent, 4096)[0], key=lambda each: each.reward)
+    assert [each.messages[1]["content"] for each in ranked] == ["outage", "a", "b"] and ranked[0].crashed
+    assert data.describe() == "3 rows; left out 1 episode that failed"
+
+
+def test_an_episode_without_tokens_is_learned_in_the_contexts_that_its_agent_saw(agent):
+    shots = [user("shot"), assistant("shown"), user("again")]
+    steps = ("first", {"system": "rules"}), "second", (shots, {"replace_history": True}), "end"
+    played = recite(speaker(["x", "y", "z"], chat_of("smollm2")), *steps)
+    own = recite(speaker(["x", "y", "z"], agent.chat), *steps)
+    (read,), _ = Dataset([played], "sft", 0).read(0, 1, agent, 4096)
+    assert [(s.tokens, s.mask, s.turns) for s in read.sequences] == [(s.tokens, s.mask, s.turns) for s in own.sequences]
+
+
+def test_rows_that_are_refused_add_nothing():
+    data = Dataset([["a", "b"]], "sft", 0)
+    with pytest.raises(UsageError, match="row 2"):
+        data.extend([["c", "d"], {"prompt": "e"}])
+    assert len(data) == 1

@@ -4,7 +4,7 @@ import tiny
 import torch
 import training
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from turngym.agents import load_agent
 from turngym.envs import UsageError
@@ -183,3 +183,19 @@ def test_target_heads_move_only_at_a_sync(tmp_path):
     trainer.learn(log_fn=lambda _: history.append(target.clone()))
     assert torch.equal(history[0], history[1])
     torch.testing.assert_close(history[2], 0.75 * history[0] + 0.25 * q.detach())
+
+
+@pytest.mark.parametrize("lora", [None, {"r": 2}])
+def test_a_tuned_base_model_is_saved_with_the_end_of_turn_that_it_was_taught(tmp_path, lora):
+    tokenizer = tiny.tokenizer()
+    tokenizer.eos_token = "<|endoftext|>"
+    base = tiny.folder(tmp_path / "base", tokenizer=tokenizer)
+    settings = {"algorithm": "sft", "data": [["a", "b"]], "steps": 1, "lora": lora, "device": "cpu"}
+    Trainer(TrainConfig(model=base, output_dir=str(tmp_path / "run"), **settings)).learn()
+    saved = tmp_path / "run" / "model"
+    found = (
+        GenerationConfig.from_pretrained(saved)
+        if lora
+        else AutoModelForCausalLM.from_pretrained(saved).generation_config
+    )
+    assert found.eos_token_id == tokenizer.convert_tokens_to_ids(["<|endoftext|>", "<|im_end|>"])
