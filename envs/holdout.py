@@ -28,6 +28,7 @@ class TaskSet:
         self.named_question: tuple[str, ...] = ()
         """The same for the named rows, if evaluation shows other columns than training does."""
         self.trains = True
+        """False where the rows serve only an evaluation."""
         self.training: Sequence[Any] = rows
         self.evaluation: Sequence[Any] = named or ()
         self.overlap = ""
@@ -80,10 +81,17 @@ class Split:
     """Their identities, in hexadecimal."""
     columns: dict[str, list[str]]
     """What makes up a question, for each set of tasks."""
+    drawn: bool
+    """Whether some were drawn from the run's own rows, rather than named by the user."""
 
     @property
     def questions(self) -> np.ndarray:
         return np.array([int(each, 16) for each in self.held_out], dtype=np.uint64)
+
+    def matcher(self) -> Callable[[Any], bool]:
+        """A test of whether a row of tasks, or a question's text, is held out."""
+        held, ways = set(self.questions.tolist()), {tuple(columns) for columns in self.columns.values()}
+        return lambda task: any(question_identity(task, columns) in held for columns in ways)
 
 
 def new_split(sets: Sequence[TaskSet], inherited: Split | None = None) -> Split:
@@ -96,7 +104,9 @@ def new_split(sets: Sequence[TaskSet], inherited: Split | None = None) -> Split:
         # Evaluating on all the training rows is a choice, and not a leak.
         if each.trains and np.isin(each.questions, held).all():
             held = np.setdiff1d(held, each.questions)
-    return Split([f"{question:016x}" for question in held.tolist()], {each.name: [*each.question] for each in sets})
+    drawn = any(each.named is None and np.isin(each.questions, held).any() for each in sets)
+    columns = {each.name: [*each.question] for each in sets}
+    return Split([f"{question:016x}" for question in held.tolist()], columns, drawn)
 
 
 def divide(sets: Sequence[TaskSet], split: Split, played: Callable[[], Iterable[Any]] = tuple) -> None:
@@ -110,7 +120,8 @@ def divide(sets: Sequence[TaskSet], split: Split, played: Callable[[], Iterable[
     for each in sets:
         if each.named is None:
             _, places, _ = np.intersect1d(each.questions, held, return_indices=True)
-            each.evaluate_on(_chosen(each.rows, places[:_MOST_HELD_OUT]), _NONE)
+            is_whole = not each.trains and not each.share_of(len(each.rows))
+            each.evaluate_on(each.rows if is_whole else _chosen(each.rows, places[:_MOST_HELD_OUT]), trained)
         else:
             # A row that the run knows from neither side may have been moved here from its training file.
             is_known = np.isin(each.proposal(), np.concatenate([held, trained])).all()

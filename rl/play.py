@@ -5,6 +5,7 @@ import copy
 import math
 import numbers
 from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from ..agents.api import ApiAgent, is_api
@@ -50,6 +51,8 @@ class Player:
         """The run's tasks and those of each member of a mixture, once they are split."""
         self.split: dict[str, Any] | None = None
         """What the run records of that."""
+        self.holds_out: Callable[[Any], bool] | None = None
+        """Whether a row of tasks, or a question's text, is held out. Offline data must not teach those either."""
         if config.tasks is not None:
             self.use(config.tasks)
 
@@ -73,6 +76,8 @@ class Player:
         if (named := settings.tasks if named is None else named) is not None:
             other.use(named)
             named = other.tasks
+        if self.sets and self.split is None:  # It goes on with a split by row numbers, which `named` never changed.
+            return other
         rows = self.sets[0].rows if self.sets else self.tasks or ()
         own = TaskSet("tasks", rows, named, self.columns.question, settings.holdout)
         own.named_question = other.columns.question
@@ -80,7 +85,12 @@ class Player:
         foreign = [] if other.pool is self.pool else task_sets(other.pool.members)
         for each in foreign:
             each.name, each.trains = f"eval {each.name}", False
-        self.split = split_tasks(self.sets + foreign, run or config.output_dir, config.model)
+        split = split_tasks(
+            self.sets + foreign, run or config.output_dir, config.model, isinstance(config, TrainConfig)
+        )
+        self.split = split and asdict(split)
+        if split and split.held_out:
+            self.holds_out = split.matcher()
         other.tasks = None if self.tasks is None and named is None else own.evaluation
         self.tasks, other.sets = self.tasks and own.training, self.sets
         return other
@@ -101,7 +111,9 @@ class Player:
 
     def evaluation_notes(self) -> list[str]:
         """Where an evaluation's rows are not those that were meant, or are not held out."""
-        return [f"{each.name}: " * (each is not self.sets[0]) + each.overlap for each in self.sets if each.overlap]
+        notes = [f"{each.name}: " * (each is not self.sets[0]) + each.overlap for each in self.sets if each.overlap]
+        unplayed = [each.name for each in self.sets[1:] if not each.evaluation]
+        return notes + [f"{name} is left out, as it has too few rows to hold any out" for name in unplayed]
 
     @property
     def ready(self) -> bool:

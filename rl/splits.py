@@ -1,7 +1,7 @@
 """A run's split of its tasks: made when it starts, and read from its folder once it has trained."""
 
+import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,38 +11,43 @@ from ..interactions import read_episodes
 from .saved_runs import checkpoints_in, is_run, record_of
 
 
-def split_tasks(sets: Sequence[TaskSet], run: Any, model: Any) -> dict[str, Any] | None:
-    """Divide `sets` for the run in the folder `run`, which started from `model`. Returns what its run.json records."""
-    if not any(each.rows for each in sets):
-        return None
+def split_tasks(sets: Sequence[TaskSet], run: Any, model: Any, trains: bool) -> Split | None:
+    """Divide `sets` for the run in the folder `run`, which started from `model`. Returns what its run.json records.
+
+    The first set is the run's own tasks. `trains` is False for settings that are only evaluated.
+    """
     folder = Path(run).expanduser() if is_run(run) else None
+    has_rows = any(each.rows for each in sets)
     if folder is None or not (checkpoints_in(folder) or (folder / "model").is_dir()):
-        divide(sets, split := new_split(sets, _split_behind(model)))
-        return asdict(split)
-    record = record_of(folder)
-    if not record.get("split"):
+        inherited = _split_behind(model)
+        for each in sets[1:] if not (trains or inherited) else ():
+            each.trains = False
+        divide(sets, split := new_split(sets, inherited))
+        return split
+    played = functools.cache(lambda: list(_tasks_in([folder / "episodes"] * has_rows)))
+    if not (record := record_of(folder)).get("split"):
         _require_same_rows(folder, record, sets[0])
-        first = sorted(folder.glob("eval/**/step-*.jsonl"))[:1]
-        divide_by_place(sets, lambda: _tasks_in([folder / "episodes"]), _tasks_in(first))
+        divide_by_place(sets, played, _tasks_in(sorted(folder.glob("eval/**/step-*.jsonl"))[:has_rows]))
         return None
-    divide(sets, split := Split(**record["split"]), lambda: _tasks_in([folder / "episodes"]))
-    if split.held_out and not any(each.evaluation for each in sets):
+    divide(sets, split := Split(**record["split"]), played)
+    if split.drawn and not any(each.evaluation for each in sets):
         raise UsageError(f"none of the questions that {folder} holds out is in its tasks any more; restore the file")
     if any(each.trains and each.rows and not each.training for each in sets):
         raise UsageError(f"only questions that {folder} holds out are left in its tasks; restore the file")
-    return record["split"]
+    return split
 
 
 def _split_behind(model: Any) -> Split | None:
     """That of the run whose `model/` or checkpoint this is."""
-    folders = Path(model).expanduser().absolute().parents[:2] if isinstance(model, str | Path) else ()
-    return next((Split(**split) for each in folders if (split := record_of(each).get("split"))), None)
+    path = Path(model).expanduser().absolute() if isinstance(model, str | Path) else Path()
+    run = path.parent.parent if path.parent.name == "checkpoints" else path.parent if path.name == "model" else None
+    return Split(**split) if (split := record_of(run).get("split")) else None
 
 
 def _require_same_rows(folder: Path, record: dict[str, Any], tasks: TaskSet) -> None:
     """A run that recorded no split holds out rows by their numbers, so how many there are must not change."""
     before = record.get("rows"), record.get("settings", {}).get("eval.holdout")
-    if before[0] is not None and tasks.rows and before != (len(tasks.rows), tasks.fraction):
+    if before[0] is not None and tasks.named is None and before != (len(tasks.rows), tasks.fraction):
         raise UsageError(
             f"{folder} holds a run on {before[0]:,} tasks with eval.holdout {before[1]:g}, not {len(tasks.rows):,} "
             f"with {tasks.fraction:g}, so rows that it trained on would pass for held out; restore the file"
