@@ -35,17 +35,6 @@ def _is_function(value: Any) -> bool:
     return isinstance(value, dict) and isinstance(value.get("function", value), dict)
 
 
-def _is_message(value: Any) -> bool:
-    if not isinstance(value, dict) or not isinstance(value.get("role"), str):
-        return False
-    content, calls = value.get("content"), value.get("tool_calls") or ()
-    return (isinstance(content, str) or (content is None and bool(calls))) and _is_list(calls, _is_function)
-
-
-def is_observation(value: Any) -> bool:
-    return isinstance(value, str) or _is_list(value, _is_message)
-
-
 _STEERING: dict[str, tuple[Callable[[Any], bool], str]] = {
     "system": (lambda value: isinstance(value, str), "a string"),
     "tools": (lambda value: _is_list(value, _is_function), "a list of function schemas"),

@@ -174,7 +174,7 @@ def test_a_budget_is_an_error_that_the_loop_may_catch(config, end, catches):
             raise RuntimeError("wrapped by a framework") from error
 
     episode = played(play, **config)
-    assert (episode.end, episode.reward) == (end, -1 if catches else 0)
+    assert (episode.end, episode.reward, episode.priced) == (end, -1 if catches else 0, catches)
     assert episode.success is (True if catches else None)
 
 
@@ -226,6 +226,7 @@ def test_bad_requests_are_refused_with_their_cause_and_are_no_turns():
     image = user([{"type": "image_url", "image_url": {"url": "data:,"}}])
     bad = {
         "only text": {"messages": [image]},
+        "has `images`": {"messages": [user("Look.") | {"images": ["AAAA"]}]},
         "n: ": {"n": 2},
         "messages: ": {"messages": []},
         "choices: ": {"choices": []},
