@@ -3,13 +3,14 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
 from .as_text import AsText
+from .columns import Columns
 from .errors import EnvError, UsageError
 from .loading import check_arguments, load_module, load_object, name_of, require, suggestion
 from .redaction import concealed
@@ -47,6 +48,8 @@ class Source:
     """Whether it is known in advance to seed a global generator, so that threads need not be tried."""
     preload: Callable[[], Any] | None = None
     """Imports what making an instance would, so that each of its processes need not."""
+    columns: Columns = field(default_factory=Columns)
+    """What it reads of a task, where that is known."""
 
 
 def resolve(env: Any, env_args: Mapping[str, Any] | None = None) -> Source:
@@ -75,7 +78,7 @@ def resolve(env: Any, env_args: Mapping[str, Any] | None = None) -> Source:
         return Source(name, make)
     try:
         with make() as trial:  # A missing sandbox, corpus or server should not wait for the model to load.
-            return Source(name, make, check_task=TaskEnv(trial.reward, trial.prompt).check)
+            return Source(name, make, check_task=TaskEnv(trial.reward, trial.prompt).check, columns=trial.columns)
     except EnvError as error:
         raise UsageError(str(error)) from None
 
