@@ -96,7 +96,8 @@ def _notice(library: str) -> None:
         return
     frame = sys._getframe()
     while frame := frame.f_back:
-        if frame.f_code is _IMPORT:  # A module that seeds when it is imported does so once, and for no episode.
+        # Importing a module may seed, and compiling a model restores the state, but neither decides an episode.
+        if frame.f_code is _IMPORT or frame.f_globals.get("__package__") == "torch._dynamo":
             return
     noticed(library)
 
@@ -134,8 +135,9 @@ def _install() -> None:
     def imported(*_: Any) -> None:
         """An environment may be the first to import torch."""
         functions = getattr(sys.modules.get("torch.random"), "__dict__", {})
-        for name in functions.keys() & _TORCH:
-            monitoring.set_local_events(tool, inspect.unwrap(functions[name]).__code__, monitoring.events.PY_START)
+        for name in functions and _TORCH:
+            if inspect.isfunction(function := inspect.unwrap(functions.get(name, id))):
+                monitoring.set_local_events(tool, function.__code__, monitoring.events.PY_START)
 
     monitoring.use_tool_id(tool, "turngym")
     monitoring.register_callback(tool, monitoring.events.PY_START, started)

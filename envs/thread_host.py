@@ -122,8 +122,9 @@ class ThreadHost:
         self._host.abort()
 
     def _notice(self, library: str) -> None:
-        self._seeded, self._hosts.seeded = True, library
-        raise Stopped
+        if not self._seeded:  # Only once, or an environment that catches everything and tries again would never end.
+            self._seeded, self._hosts.seeded = True, library
+            raise Stopped
 
     def _move(self, method: str, arguments: tuple[Any, ...]) -> Step:
         """Make a call in a host apart, after bringing that to the same point of the episode."""

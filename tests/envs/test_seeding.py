@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from playing import Echo, play, play_all
 
-from turngym.envs import EnvError, EnvPool, UsageError
+from turngym.envs import Action, EnvError, EnvPool, ToolCall, ToolEnv, UsageError
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*seeds the global generator")
 
@@ -140,6 +140,40 @@ def test_a_module_that_seeds_when_it_is_imported_moves_nothing(tmp_path, monkeyp
 
     with EnvPool(Importing) as pool:
         assert play_all(pool, [[]])[0][0].info["pid"] == os.getpid()
+
+
+@pytest.mark.slow
+def test_compiling_a_model_moves_nothing():
+    class Compiling(Echo):
+        def reset(self, *, seed=None, options=None):
+            torch = importlib.import_module("torch")
+            return str(torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))), {"pid": os.getpid()}
+
+    with EnvPool(Compiling) as pool:
+        assert play_all(pool, [[]])[0][0].info["pid"] == os.getpid()
+
+
+@pytest.mark.slow
+def test_an_own_loop_and_a_tool_that_seed_get_their_own_draws():
+    def loop(client, task, seed):
+        random.seed(seed)
+        for _ in range(2):
+            client.chat.completions.create(model="", messages=[{"role": "user", "content": str(random.random())}])
+        return 1
+
+    def roll(seed: int):
+        random.seed(seed)
+        time.sleep(0.001)
+        return random.random()
+
+    draws = [[str(own.random()) for _ in range(2)] for own in map(random.Random, range(3))]
+    with EnvPool(loop) as pool:
+        episodes = seen(play_all(pool, [[Action("a")]] * 3))
+    assert [[messages[0]["content"] for messages in episode] for episode in episodes] == draws
+    scripts = [[Action(tool_calls=[ToolCall("id", "roll", {"seed": seed})])] for seed in range(3)]
+    with EnvPool(ToolEnv, {"tools": [roll]}) as pool:
+        episodes = seen(play_all(pool, scripts, options={"task": {"prompt": "Roll.", "answer": 1}}))
+    assert [episode[1][0]["content"] for episode in episodes] == [first for first, _ in draws]
 
 
 @pytest.mark.slow
