@@ -35,14 +35,20 @@ def find_named(lines: Sequence[Line], columns: Columns) -> tuple[int, str] | Non
         for delimiter, cells in line.items():
             names = {folded(cell) for cell in cells if 0 < len(cell) < 100}
             score = bool(names & question), len(names & (wanted | _USUAL)), len(names) > 1
-            if score > best and (score[0] or score[1] > 1):
+            # "question,answer" may also be a row in a list of word pairs, where the line above is as wide.
+            starts_table = not at or len(_filled(lines[at - 1][delimiter])) < len(_filled(cells))
+            if score > best and (score[0] or len(names & wanted) > 1 or (score[1] > 1 and starts_table)):
                 best, found = score, (at, delimiter)
     return found
 
 
+def _filled(cells: list[str]) -> list[str]:
+    return [cell for cell in cells if cell.strip()]
+
+
 def _widest(line: Line) -> tuple[str, list[str]]:
     """The delimiter that gives the most cells with something in them, and those cells."""
-    filled = {delimiter: [cell for cell in cells if cell.strip()] for delimiter, cells in line.items()}
+    filled = {delimiter: _filled(cells) for delimiter, cells in line.items()}
     delimiter = max(line, key=lambda each: (len(filled[each]), len(line[each])))
     has_content = re.search(r"[^\s,;|]", "".join(filled[delimiter]))
     return delimiter, filled[delimiter] if has_content else []
@@ -51,10 +57,10 @@ def _widest(line: Line) -> tuple[str, list[str]]:
 def _is_title(cells: list[str], below: list[str], spaced: bool) -> bool:
     """Whether a line stands above the table. `below` is the next that is not blank; `spaced` says one was between."""
     first = cells[0].strip()
-    if re.match(r"sep=|```|# \w", first) or first.endswith(":") or re.match(r"[\w ]+: \S", first):
-        return True
     is_lone = len(cells) == 1 or _is_prose(cells)
-    if is_lone and spaced and " " in first:
+    if first.startswith(("sep=", "```")) or (first.endswith(":") and not cells[-1].strip().endswith(":")):
+        return True
+    if is_lone and (re.match(r"# \w|[\w ]+: \S", first) or (spaced and " " in first)):
         return True
     if re.fullmatch(r"[a-z_]+", first) and is_lone and not spaced:
         return False

@@ -51,7 +51,7 @@ class TaskSet:
         """The questions that it would hold out. They are the same for every seed, so that runs compare."""
         if self.named is not None:
             return _identities(self.named, self._asked)
-        distinct = np.unique(self.questions)
+        distinct, _ = np.unique(self.questions, return_index=True)  # With indices it sorts, which is quicker.
         return distinct[: self.share_of(len(distinct))]
 
     def share_of(self, count: int) -> int:
@@ -59,7 +59,7 @@ class TaskSet:
 
     def evaluate_on(self, rows: Sequence[Any], trained: np.ndarray) -> None:
         """Take those of `rows` whose questions are not among the `trained`."""
-        unseen = np.flatnonzero(~np.isin(_identities(rows, self._asked), trained))
+        unseen = np.flatnonzero(~_among(_identities(rows, self._asked), trained))
         self.evaluation, self.overlap = _chosen(rows, unseen), ""
         if self.named and not len(unseen):
             self.evaluation, self.overlap = rows, "all rows for evaluation are trained on too, so none is held out"
@@ -102,9 +102,9 @@ def new_split(sets: Sequence[TaskSet], inherited: Split | None = None) -> Split:
         held = np.union1d(held, kept[: each.share_of(len(each.rows))] if len(kept) else each.proposal())
     for each in sets:
         # Evaluating on all the training rows is a choice, and not a leak.
-        if each.trains and np.isin(each.questions, held).all():
+        if each.trains and _among(each.questions, held).all():
             held = np.setdiff1d(held, each.questions)
-    drawn = any(each.named is None and np.isin(each.questions, held).any() for each in sets)
+    drawn = any(each.named is None and _among(each.questions, held).any() for each in sets)
     columns = {each.name: [*each.question] for each in sets}
     return Split([f"{question:016x}" for question in held.tolist()], columns, drawn)
 
@@ -114,7 +114,7 @@ def divide(sets: Sequence[TaskSet], split: Split, played: Callable[[], Iterable[
     held, trained = split.questions, _NONE
     for each in sets:
         each.question = tuple(split.columns.get(each.name, each.question))
-        is_held = np.isin(each.questions, held)
+        is_held = _among(each.questions, held)
         each.training = _chosen(each.rows, np.flatnonzero(~is_held))
         trained = np.concatenate([trained, each.questions[~is_held & each.trains]])
     for each in sets:
@@ -124,7 +124,7 @@ def divide(sets: Sequence[TaskSet], split: Split, played: Callable[[], Iterable[
             each.evaluate_on(each.rows if is_whole else _chosen(each.rows, places[:_MOST_HELD_OUT]), trained)
         else:
             # A row that the run knows from neither side may have been moved here from its training file.
-            is_known = np.isin(each.proposal(), np.concatenate([held, trained])).all()
+            is_known = _among(each.proposal(), np.concatenate([held, trained])).all()
             moved = _NONE if is_known else _identities(played(), each.question)
             each.evaluate_on(each.named, np.concatenate([trained, moved]))
 
@@ -154,6 +154,12 @@ _NONE = np.zeros(0, dtype=np.uint64)
 
 def _identities(rows: Iterable[Any], columns: Sequence[str]) -> np.ndarray:
     return np.fromiter((question_identity(row, columns) for row in rows), dtype=np.uint64)
+
+
+def _among(questions: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """As `np.isin`, which would spend seconds on finding a million rows' distinct values."""
+    others = np.sort(others)
+    return others.searchsorted(questions, "right") > others.searchsorted(questions, "left")
 
 
 def _chosen(rows: Sequence[Any], places: np.ndarray) -> Sequence[Any]:

@@ -26,7 +26,7 @@ def question_identity(task: Any, columns: Sequence[str]) -> int:
 
     A question is the same as text or as a message, and under any column name. With no columns, it is the whole row.
     """
-    if isinstance(task, dict | Mapping) and (values := [task[key] for key in columns if key in task]):
+    if (type(task) is dict or isinstance(task, Mapping)) and (values := [task[key] for key in columns if key in task]):
         text = "\0".join(map(_text, values))
     else:
         text = _text(task)

@@ -30,10 +30,6 @@ class Member:
     tasks: TaskSet | None = None
 
     @property
-    def columns(self) -> Columns:
-        return getattr(self.source, "columns", Columns())
-
-    @property
     def can_evaluate(self) -> bool:
         """A member with too few rows to hold any out is left out of evaluations."""
         return bool(self.weight and (self.tasks is None or self.tasks.evaluation))
@@ -43,7 +39,7 @@ class Member:
         return random.Random(seed).choice(self.tasks.evaluation if _evaluates(seed) else self.tasks.training)
 
     def load(self, source: Any) -> Sequence[Any]:
-        self.check(tasks := load_tasks(source, self.columns))
+        self.check(tasks := load_tasks(source, self.source.columns))
         return tasks
 
     def check(self, tasks: Sequence[Any]) -> None:
@@ -83,7 +79,7 @@ def task_sets(members: Sequence[Member]) -> list[TaskSet]:
 
 def shared_columns(members: Sequence[Member]) -> Columns:
     """What is read of the run's tasks, by the members that have none of their own."""
-    return functools.reduce(operator.or_, (member.columns for member in members if not member.tasks), Columns())
+    return functools.reduce(operator.or_, (member.source.columns for member in members if not member.tasks), Columns())
 
 
 def pick(members: Sequence[Member], seed: int | None) -> Member:
@@ -112,5 +108,5 @@ def _member(entry: Mapping[str, Any]) -> Member:
     member = Member(entry.get("name") or source.name, source, weight)
     if entry.get("tasks") is not None:
         named = None if entry.get("eval_tasks") is None else member.load(entry["eval_tasks"])
-        member.tasks = TaskSet(member.name, member.load(entry["tasks"]), named, member.columns.question, 0.05)
+        member.tasks = TaskSet(member.name, member.load(entry["tasks"]), named, member.source.columns.question, 0.05)
     return member

@@ -56,9 +56,9 @@ class RowRules:
         for _ in range(MAX_DEPTH + 1):
             below = []
             for value in level:
-                if isinstance(value, str | bytes):
+                if isinstance(value, (str, bytes)):
                     size += len(value)
-                elif isinstance(value, dict | list | tuple):
+                elif isinstance(value, (dict, list, tuple)):
                     below += value.values() if isinstance(value, dict) else value
                     size += len(value)
                 elif isinstance(value, np.ndarray):

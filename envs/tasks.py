@@ -29,7 +29,7 @@ def load_tasks(source: Any, columns: Columns = _USUAL, max_size: int = MAX_TASK_
     rows = _read(Path(source).expanduser(), rules) if is_file else _adopt(source, rules)
     if not len(rows):
         raise UsageError(f"{rules.name} has no rows")
-    return rows if rows is source else _respelled(rows, columns)
+    return _respelled(rows, columns)
 
 
 def as_given(source: Any) -> Sequence[Any]:
@@ -50,7 +50,8 @@ def as_given(source: Any) -> Sequence[Any]:
 
 
 def _adopt(source: Any, rules: RowRules) -> Sequence[Any]:
-    if isinstance(source, Rows):
+    if isinstance(source, Rows):  # Loaded before, though perhaps for other columns.
+        _checked(source[:1], rules)
         return source
     if is_frame(source):
         return read_frame(source, rules)
