@@ -40,6 +40,8 @@ class McpServer:
         shared: bool = False,
     ) -> None:
         self._mcp = require("mcp", "mcp")
+        if isinstance(only, str) or isinstance(pass_env, str):
+            raise UsageError(f"the MCP server {mcp}: `only` and `pass_env` are lists of names")
         for name in {*pass_env, *filter(None, [token_env])} - os.environ.keys():
             raise UsageError(f"the MCP server {mcp} needs the environment variable {name}, which is not set")
         if not mcp:

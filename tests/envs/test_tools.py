@@ -116,6 +116,7 @@ def test_tools_that_spin_are_stopped_at_the_timeout():
         ([{"name": "search", "corpus": "nowhere.jsonl"}], "there is no corpus"),
         ([{"name": "playing:Echo"}], "needs a __call__ method"),
         ([{"mcp": ["server"], "shared": "no"}], "must be true or false"),
+        ([{"mcp": ["server"], "only": "note"}], "are lists of names"),
         ([{"mcp": ""}], "is empty"),
         ([add, add], "two tools are named 'add'"),
         ([{"mcp": ["no-such-program"]}], "cannot start or reach the MCP server"),
