@@ -5,20 +5,25 @@ import os
 import signal
 import subprocess
 import tempfile
+import threading
 import time
 import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import httpx
 
 from ..envs import UsageError
 from ..envs.loading import how_to_install
+from ..envs.redaction import scrub
 from .connections import client_options
 
 # The pipe on stdin closes when this process ends, however it ends, and the server's process group goes with it.
-_TETHER = """exec 3<&0; (trap '' TERM; read _ <&3; kill -TERM 0; sleep 10; kill -KILL 0) & exec "$@" </dev/null"""
+_TETHER = (
+    "exec 3<&0; (trap '' TERM; read _ <&3; kill -TERM 0; sleep 10; kill -KILL 0) >/dev/null 2>&1 & "
+    'exec "$@" </dev/null'
+)
 _TORCHRUN = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
 _SWITCHES = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
 _LONGEST_START = 3600
@@ -71,7 +76,9 @@ class Server:
     def _read(self, response: httpx.Response) -> Any:
         if response.is_success:
             return response.json() if "json" in response.headers.get("content-type", "") else None
-        problem = f"{self.name} answered {response.url.path} with HTTP {response.status_code}: {response.text[:500]}"
+        problem = (
+            f"{self.name} answered {response.url.path} with HTTP {response.status_code}: {scrub(response.text)[:500]}"
+        )
         if response.is_server_error:
             raise ConnectionError(problem + self._last_words())
         switches = " ".join(map("=".join, _SWITCHES.items()))
@@ -99,7 +106,11 @@ class OwnServer(Server):
         if devices:
             environment["CUDA_VISIBLE_DEVICES"] = devices
             command += ["--tensor-parallel-size", str(devices.count(",") + 1)]
-        with self._log.open("w") as output:
+        # vLLM logs its arguments, keys among them, so the log is not its own to write.
+        source, sink = os.pipe()
+        self._copier = threading.Thread(target=_copy, args=(source, self._log.open("w", 1, "utf-8")), daemon=True)
+        self._copier.start()
+        with open(sink, "wb") as output:
             self.process = subprocess.Popen(
                 ["sh", "-c", _TETHER, "sh", *command, *arguments],
                 stdin=subprocess.PIPE,
@@ -129,9 +140,18 @@ class OwnServer(Server):
 
     def _last_words(self) -> str:
         """The last errors in its log. The cause is seldom on the very last lines, which are those of the front end."""
+        if self.process.poll() is not None:
+            self._copier.join(2)  # Its workers may live on, and keep the pipe open.
         lines = self._log.read_text(errors="replace").splitlines() if self._log.exists() else []
         errors = [line for line in lines if "Error:" in line or "error:" in line]
         return "; its log ends:\n" + "\n".join(line[:500] for line in (errors or lines)[-4:])
+
+
+def _copy(source: int, log: TextIO) -> None:
+    with open(source, encoding="utf-8", errors="replace") as lines, log:
+        for line in lines:
+            with contextlib.suppress(OSError):  # A full disk must not block the server.
+                log.write(scrub(line))
 
 
 def _stop(process: subprocess.Popen[bytes], folder: Any) -> None:

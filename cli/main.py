@@ -1,12 +1,14 @@
 """The `turngym` command. A user's mistake prints one message and exits with 2; any other failure exits with 1."""
 
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib.metadata import version
 
 from cyclopts import App, CycloptsError
 
 from ..envs import EnvError, UsageError, printable
+from ..envs.redaction import remember, scrub
 from ..rl.config import RolloutConfig, TrainConfig
 from . import env_commands, run_commands, sweep_command, view_commands
 from .flags import with_flags
@@ -30,11 +32,15 @@ app.command(sweep_command.sweep, sort_key=8)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    remember(list(sys.argv[1:] if arguments is None else arguments))
     try:
         app(arguments, exit_on_error=False, print_error=False)
     except (CycloptsError, UsageError, EnvError, OSError) as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        print(f"error: {printable(scrub(str(error)))}", file=sys.stderr)
         return 2 if isinstance(error, CycloptsError | UsageError) else 1
     except KeyboardInterrupt:
         return 130
+    except Exception:
+        print(printable(scrub(traceback.format_exc())), end="", file=sys.stderr)
+        return 1
     return 0

@@ -1,11 +1,13 @@
 """`turngym train`, `rollout` and `eval`. Each checks all that it can before it imports torch."""
 
 import atexit
+import contextlib
 import functools
 import gc
 import importlib
 import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,11 +16,11 @@ from ..envs import EnvError, name_of
 from ..interactions import Summary
 from ..rl.config import RolloutConfig, TrainConfig
 from ..rl.config_files import merged, read_settings, refuse_recorded_objects, without_training
-from ..rl.evaluation import evaluator_for, load_policy
+from ..rl.evaluation import Evaluator, evaluator_for, load_policy
 from ..rl.observers import Printer, by_variant, headline
 from ..rl.play import Player, agent_for, check_sources
 from ..rl.registry import TRAINERS
-from ..rl.run_folder import RunFolder, make_folder, new_folder, require_unused
+from ..rl.run_folder import RunFolder, fresh_folder, new_folder, require_unused
 from ..rl.saved_runs import is_run, numbered, step_of
 from .display import counted, say, show_endings, show_game, show_typical_game
 from .flags import Values
@@ -36,7 +38,8 @@ def train(settings: Values, flags: Values) -> None:
         return _bench(config)
     if (folder := RunFolder(config)).finished:
         return say(f"This run has finished; its model is in {folder.path / 'model'}. Raise --steps to go on.")
-    check_sources(config)
+    if not folder.checkpoints():  # Those may hold rows that were pushed.
+        check_sources(config)
     _import_libraries(config)
     if config.mode == "explore":
         return _explore(config)
@@ -92,8 +95,8 @@ def rollout(settings: Values, flags: Values) -> None:
         player.require_game()
     _import_libraries(config)
     agent = agent_for(config)
-    interaction = config.interaction.model_copy(update={"output_dir": _start(config, agent, "rollout")})
-    with player.pool:
+    with _started(config, agent, "rollout") as folder, player.pool:
+        interaction = config.interaction.model_copy(update={"output_dir": folder})
         for episode in counted(
             player.play(agent, interaction, config.groups, config.group_size), config.groups * config.group_size
         ):
@@ -111,7 +114,16 @@ def evaluate(settings: Values, flags: Values) -> None:
     config = evaluator.config
     _import_libraries(config)
     agent, heads = load_policy(config)
-    folder = _start(config, agent, "eval")
+    with _started(config, agent, "eval") as folder, evaluator.player.pool:
+        _say_what_is_measured(evaluator, settings, flags)
+        watch = functools.partial(counted, total=evaluator.groups * config.eval.group_size)
+        results = evaluator.run(agent, heads, folder=folder, watch=watch)
+        (folder / "evaluations.jsonl").write_text(json.dumps({"step": 0, **results}) + "\n")
+    _finish(by_variant(results), evaluator.summary)
+
+
+def _say_what_is_measured(evaluator: Evaluator, settings: Values, flags: Values) -> None:
+    config = evaluator.config
     if settings.keys() & {"steps", "algorithm", "optimizer"} and config.model == settings.get("model") != flags.get(
         "model"
     ):
@@ -119,11 +131,6 @@ def evaluate(settings: Values, flags: Values) -> None:
     rows = "" if evaluator.player.tasks is None else f" of {len(evaluator.player.tasks):,}"
     held_out = " held out of training" if rows and config.eval.tasks is None else ""
     say(f"{'tasks':<11}{evaluator.groups:,}{rows}{held_out}, in groups of {config.eval.group_size}")
-    with evaluator.player.pool:
-        watch = functools.partial(counted, total=evaluator.groups * config.eval.group_size)
-        results = evaluator.run(agent, heads, folder=folder, watch=watch)
-    (folder / "evaluations.jsonl").write_text(json.dumps({"step": 0, **results}) + "\n")
-    _finish(by_variant(results), evaluator.summary)
 
 
 def _game_of(flags: Values) -> Values:
@@ -148,15 +155,16 @@ def _import_libraries(config: RolloutConfig) -> None:
         atexit.register(gc.unfreeze)  # Or Triton's bindings report their objects as leaked.
 
 
-def _start(config: RolloutConfig, agent: Any, label: str) -> Path:
-    """Say who plays, and make the folder for the episodes."""
-    folder = config.output_dir or new_folder(label)
-    make_folder(folder)
+@contextlib.contextmanager
+def _started(config: RolloutConfig, agent: Any, label: str) -> Iterator[Path]:
+    """Hold the folder for the episodes, and say who plays."""
+    folder = config.output_dir.expanduser() if config.output_dir else new_folder(label)
     lines = {"model": name_of(config.model), "path": getattr(agent, "path", None), "output": folder}
-    for name, text in lines.items():
-        if text:
-            say(f"{name:<11}{text}")
-    return folder
+    with fresh_folder(folder):
+        for name, text in lines.items():
+            if text:
+                say(f"{name:<11}{text}")
+        yield folder
 
 
 def _finish(variants: dict[str, dict[str, float]], summary: Summary) -> None:

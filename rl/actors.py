@@ -19,6 +19,7 @@ from ..agents.token_agent import TokenAgent
 from ..agents.vllm import Probe, VllmSampler
 from ..agents.vllm_server import OwnServer, Server
 from ..envs import UsageError
+from ..envs.variables import with_variables
 from .config import RolloutConfig
 from .masters import Masters, rebuilt
 from .play import agent_for
@@ -87,7 +88,7 @@ class VllmAgent(TokenAgent):
         own = ["--model", str(model), "--dtype", self._dtype, "--max-model-len", str(self.max_context), *arguments]
         for number, devices in enumerate(settings.devices or [None]):
             python, log = settings.python or sys.executable, logs and logs / f"vllm-{number}.log"
-            command = [*own, *shlex.split(settings.args)]
+            command = [*own, *with_variables(shlex.split(settings.args))]
             self.sampler.servers.append(
                 OwnServer(str(Path(python).expanduser()), command, devices, log, settings.timeout)
             )

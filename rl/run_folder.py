@@ -147,6 +147,15 @@ class RunFolder:
             _sync(file)
         return self.path / "checkpoints" / f"step-{step:06d}"
 
+    def free_place(self, path: Path) -> Path:
+        """`path`, if a checkpoint may take its place and stay there: it is absent, empty, or a checkpoint itself."""
+        path = path.expanduser()
+        if path.exists() and (not path.is_dir() or (any(path.iterdir()) and not (path / OPTIMIZER).exists())):
+            raise UsageError(f"{path} is not a checkpoint, and saving would replace it; name a new folder")
+        if self._path and path.resolve().is_relative_to(self._path.resolve() / "model"):
+            raise UsageError(f"the run's final weights will replace {path}; name another folder")
+        return path.resolve()
+
     def prune(self) -> None:
         scheduled = [path for path in self.checkpoints() if not (path / KEEP).exists()]
         for path in set(scheduled[: -self.config.keep_checkpoints]) - {self.best_checkpoint()}:
@@ -165,9 +174,9 @@ class RunFolder:
             return
         if not (record := record_of(self._path)):
             require_unused(self._path)
-        elif self.checkpoints() or self.lines(METRICS) or (self._path / "model").exists():
-            if how := self.difference(record.get("settings", {})):
-                raise UsageError(f"{self._path} holds a different run: {how}; set another output_dir")
+        has_results = record and (self.checkpoints() or self.lines(METRICS) or (self._path / "model").exists())
+        if has_results and (how := self.difference(record.get("settings", {}))):
+            raise UsageError(f"{self._path} holds a different run: {how}; set another output_dir")
 
     def _rewind(self, step: int) -> None:
         for pattern in "model*.partial", "vllm-*.partial", "checkpoints/*.partial":
@@ -216,14 +225,6 @@ def _locked(path: Path) -> contextlib.AbstractContextManager[Any]:
 def require_unused(path: Path | None) -> None:
     for name in (name for name in _CONTENTS if path and (path.expanduser() / name).exists()):
         raise UsageError(f"{path} already has its own {name}, which would be overwritten; set another output_dir")
-
-
-def require_replaceable(path: Path) -> Path:
-    """`path`, if a checkpoint may take its place: it is absent, empty, or a checkpoint itself."""
-    path = path.expanduser()
-    if path.exists() and (not path.is_dir() or (any(path.iterdir()) and not (path / OPTIMIZER).exists())):
-        raise UsageError(f"{path} is not a checkpoint, and saving would replace it; name a new folder")
-    return path.resolve()
 
 
 def make_folder(path: Path) -> None:

@@ -6,9 +6,11 @@ A strategy is built before the model loads, so that a bad file is refused at onc
 
 import json
 import math
+import os
 import time
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -17,8 +19,10 @@ import torch
 from ..agents import TokenSequence
 from ..envs import EnvError, UsageError, plain_json
 from ..interactions import Episode, Turn
+from ..interactions.files import from_record
 from .batch import Batch, group_of
-from .data import Dataset
+from .data import Dataset, parts_of
+from .pushes import Push, Pushes
 from .registry import register_sample_strategy
 
 if TYPE_CHECKING:
@@ -44,7 +48,7 @@ class SampleStrategy:
         self.plays = settings.record.schema == "experience"
         self.data = Dataset(self.config.data, "sft" if self.plays else settings.record.schema, seed)
         self.warmup = Dataset(settings.sft_warmup_dataset if settings.sft_warmup_steps else None, "sft", seed)
-        self.pushed: list[Episode] = []
+        self.pushes = Pushes()
         self.metrics: dict[str, float] = {}
 
     @property
@@ -77,7 +81,8 @@ class SampleStrategy:
 
     def experience(self, step: int) -> list[Episode]:
         """Episodes to learn from, none of them failed: a round of play, and any that were pushed since the last."""
-        pushed, self.pushed = self.pushed, []
+        pushed = [episode for push in self.pushes.held for episode in push.rows if not episode.failed]
+        self.pushes.held = []
         if not pushed:
             self.trainer.rounds.require_game()
         played = self.trainer.play(step) if self.trainer.rounds.ready else []
@@ -85,13 +90,22 @@ class SampleStrategy:
 
     def push(self, data: Any) -> None:
         """Add rows to the data or, for an algorithm that plays, episodes to the next step."""
-        if not self.plays:
-            return self.data.extend(data)
-        episodes, own = list(data), (self.trainer.agent.fingerprint, self.config.interaction.temperature)
-        if not all(isinstance(each, Episode) and (each.tokenizer, each.temperature) == own for each in episodes):
+        rows = list(data) if self.plays else [row for _, part in parts_of(data) for row in part]
+        own = self.trainer.agent.fingerprint, self.config.interaction.temperature
+        if self.plays and not all(isinstance(row, Episode) and (row.tokenizer, row.temperature) == own for row in rows):
             name = self.config.algorithm.name
             raise UsageError(f"{name} can only be given episodes of its own tokenizer, played at temperature {own[1]}")
-        self.pushed += [episode for episode in episodes if not episode.failed]
+        if not self.pushes.is_repeat(push := Push.of(rows)):
+            self._hold(push, data if isinstance(data, str | os.PathLike) else rows)  # So that an error names the file.
+
+    def restore_pushes(self, checkpoint: Path) -> None:
+        for push in self.pushes.missing(checkpoint):
+            self._hold(push._replace(rows=list(map(from_record, push.rows))) if self.plays else push, push.rows)
+
+    def _hold(self, push: Push, source: Any) -> None:
+        if not self.plays:
+            self.data.extend(source)
+        self.pushes.held = [*self.pushes.held, push]
 
     def read(self, data: Dataset, count: int, name: str = "data") -> list[Episode]:
         """The next `count` rows of `data`, less those that are too long. Its place is remembered under `name`."""

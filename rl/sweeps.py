@@ -14,6 +14,7 @@ from pydantic import Field, ValidationError
 from ..agents.settings import Settings, explained
 from ..envs import UsageError, require
 from ..envs.ray_host import connected_ray
+from ..envs.redaction import concealed, scrub
 from ..envs.tasks import read_text
 from .config import TrainConfig
 from .config_files import merged, recorded
@@ -145,6 +146,8 @@ def _read(file: Path) -> tuple[TuneConfig, dict[str, Any]]:
             raise UsageError(
                 f"{file}: {strategy} of {key} takes {f'{count} numbers' if count else 'one value or more'}"
             )
+        if concealed({str(key): values}) != {str(key): values}:  # Ray writes them to its own files.
+            raise UsageError(f"{file}: the values of {key} hold a secret; name its variable as ${{env:NAME}}")
         entry["values"] = values
     return plan, {str(key): entry for key, entry in space.items()}
 
@@ -248,7 +251,10 @@ def _trial(values: dict[str, Any], settings: dict[str, Any], plan: TuneConfig, f
 
 
 def _finished(result: Any, folder: Path) -> Trial:
-    metrics, error = result.metrics or {}, result.error and str(getattr(result.error, "cause", result.error)).strip()
+    metrics, error = (
+        result.metrics or {},
+        result.error and scrub(str(getattr(result.error, "cause", result.error))).strip(),
+    )
     score = None if error or not math.isfinite(metrics.get("score", math.nan)) else metrics["score"]
     run = folder / f"trial-{metrics.get('trial_id') or Path(result.path).name}"
     values = json.loads(json.dumps(result.config or {}, default=lambda number: number.item()))

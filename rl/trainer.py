@@ -27,8 +27,8 @@ from .play import Player, TextFunction, agent_for
 from .ranks import Ranks
 from .registry import SAMPLE_STRATEGIES, register_trainer
 from .rounds import rounds_for
-from .run_folder import EVALUATIONS, METRICS, STATE, atomic_folder, require_replaceable
-from .saved_runs import FORMAT, read_json
+from .run_folder import EVALUATIONS, KEEP, METRICS, STATE, atomic_folder
+from .saved_runs import FORMAT, read_json, step_of
 from .trackers import TRACKERS
 from .weights import check_memory
 
@@ -75,6 +75,7 @@ class Trainer:
         """Of all the episodes that this trainer has played to learn from."""
         self._played: list[Episode] = []
         self._interrupts = Interrupts()
+        self._saves_on_schedule = False
 
         # Whatever can be refused is refused before the model loads.
         config.algorithm.record.check_config(config)  # A setting may have been assigned since it was made.
@@ -140,6 +141,7 @@ class Trainer:
         """One step of `learn`. If it is cut short before the weights change, it has not happened."""
         before, step, start = self.progress, self.progress.step + 1, time.perf_counter()
         self.progress, self._played = replace(before, strategy=dict(before.strategy)), []
+        pushes, pushed = self.strategy.pushes, self.strategy.pushes.held
         try:
             batch, stats, _ = self.strategy.sample(step)
             sampled = time.perf_counter()
@@ -153,7 +155,10 @@ class Trainer:
             stats |= self.learner.update(batch, settings, lr, order, before.updates, self._interrupts.hold)
         except BaseException:
             self.progress = before
+            if self.strategy.plays:
+                pushes.held = pushed
             raise
+        pushes.restored = []
         measured = play_stats(self._played) | policy_stats(batch, settings.use_reference)
         stats = {"step": step, **measured, "lr": lr, **stats, **self.rounds.stepped(self._played, batch.played)}
         if "kl" in stats:
@@ -201,8 +206,14 @@ class Trainer:
         return settings
 
     def push_to_store(self, data: Any) -> None:
-        """Add rows to an offline algorithm's data, or episodes to the next step of one that plays."""
+        """Add rows to an offline algorithm's data, or episodes to the next step of one that plays.
+
+        Checkpoints hold them, and that of the current step does at once, if there is one.
+        """
         self.strategy.push(data)
+        for checkpoint in self.folder.checkpoints()[-1:] if self.ranks.leads else ():
+            if step_of(checkpoint) == self.progress.step:
+                self.strategy.pushes.save(checkpoint)
 
     def add_eval_pipeline(self, prompts: Any) -> None:
         """Evaluate on these prompts, or rows of tasks."""
@@ -221,12 +232,15 @@ class Trainer:
         return self.evaluator.sample(agent, self.learner.heads, prompts, length, n_samples)
 
     def save(self, directory: str | Path | None = None) -> Path:
-        """Write the full training state, to the run's checkpoints unless a folder is given. It opens as a model too."""
+        """Write the full training state, to the run's checkpoints unless a folder is given. It opens as a model too.
+
+        Unlike the checkpoints that `learn` saves, it is never pruned.
+        """
         if directory is None:
             self.folder.claim()
             path = self.folder.checkpoint_path(self.progress.step)
         else:
-            path = require_replaceable(Path(directory))
+            path = self.folder.free_place(Path(directory))
         if not self.ranks.leads:
             if self.learner.sharded:
                 self.learner.save(path)
@@ -235,6 +249,9 @@ class Trainer:
             with atomic_folder(path) as folder:
                 self.learner.save(folder)
                 self.rounds.save(folder)
+                self.strategy.pushes.save(folder)
+                if not self._saves_on_schedule:
+                    (folder / KEEP).touch()
                 (folder / STATE).write_text(json.dumps({"format": FORMAT, **asdict(self.progress)}))
         except Exception as error:  # On a full disk, safetensors has an error of its own, and tokenizers a bare one.
             raise OSError(f"could not save {path}, and earlier checkpoints are untouched: {error}") from error
@@ -251,6 +268,7 @@ class Trainer:
             progress = TypeAdapter(Progress).validate_python(read_json(path / STATE))
             self.learner.load(path)
             self.rounds.load(path)
+            self.strategy.restore_pushes(path)
         except (OSError, SafetensorError, KeyError, RuntimeError, ValueError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:400]
             way_on = "; move it away to resume from the one before" * (path in self.folder.checkpoints()[1:])
@@ -311,7 +329,11 @@ class Trainer:
 
     def _save_checkpoint(self, save_fn: Callable[[dict[str, Any]], Any] | None) -> None:
         self._interrupts.hold()
-        path = self.save()
+        self._saves_on_schedule = True  # Not an argument, as a subclass may have its own `save`.
+        try:
+            path = self.save()
+        finally:
+            self._saves_on_schedule = False
         self.folder.prune()
         self._tell("saved", path)
         if save_fn and self.ranks.leads:

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 from ...agents.types import common_length
 from ...envs import UsageError
+from ...envs.redaction import hide, scrub
 from ..diagnoses import diagnose
 from ..episode import Episode
 from ..files import from_record
@@ -81,7 +82,7 @@ class Run:
         }
 
     def tokens(self, file: str, line: int) -> list[dict[str, Any]]:
-        """Each sequence, with the text of its tokens if the run has kept their tokenizer."""
+        """Each sequence, with the text of its tokens if the run has kept their tokenizer, unless it is secret."""
         episode = self._episode(file, line)
         kept = tokenizer_file((self.root / file).parent.parent, episode.tokenizer or "")
         decode = _decoder(kept) if (episode.tokenizer or "").isalnum() and self._holds(kept) else None
@@ -91,6 +92,7 @@ class Run:
             | {"legal": {at: len(legal) for at, legal in sequence.legal.items()}}
             | {"texts": decode and _spell(decode, tuple(sequence.tokens))}
             for sequence in episode.sequences
+            if not decode or hide(text := decode(tuple(sequence.tokens))) == text
         ]
 
     def _episode(self, file: str, line: int) -> Episode:
@@ -99,9 +101,12 @@ class Run:
         try:
             with self._files[file].open("rb") as lines:
                 lines.seek(start)
-                return from_record(_parse(lines.readline()))
+                episode = from_record(hide(_parse(lines.readline())))
         except (OSError, ValueError, RecursionError) as error:
             raise UsageError(f"{file}, line {line}, is not an episode: {error}") from error
+        # A file from elsewhere, or from an earlier release, may hold secrets, and an export is made to be passed on.
+        episode.env, episode.error = scrub(episode.env), episode.error and scrub(episode.error)
+        return episode
 
     def _learned(self, episode: Episode) -> dict[str, Any] | None:
         """What the trainer recorded when it last learned from an episode."""
