@@ -131,6 +131,8 @@ def _say_what_is_measured(evaluator: Evaluator, settings: Values, flags: Values)
     rows = "" if evaluator.player.tasks is None else f" of {len(evaluator.player.tasks):,}"
     held_out = " held out of training" if rows and config.eval.tasks is None else ""
     say(f"{'tasks':<11}{evaluator.groups:,}{rows}{held_out}, in groups of {config.eval.group_size}")
+    for note in evaluator.player.evaluation_notes():
+        say(f"{'':<11}{note}")
 
 
 def _game_of(flags: Values) -> Values:

@@ -77,9 +77,9 @@ class EvalConfig(Settings):
     env_args: dict[str, Any] = Field(default={})
     """Arguments laid over the run's."""
     tasks: Rows = None
-    """The rows to evaluate on. If unset, a training run holds out some of its own."""
+    """The rows to evaluate on, whose questions training leaves out. If unset, a run holds out some of its own."""
     holdout: float = Field(default=0.05, ge=0, lt=1)
-    """The part of the run's tasks that is held out, up to 256 rows."""
+    """The part of the run's distinct questions that is held out, up to 256."""
     groups: int | None = Field(default=None, ge=1)
     """Tasks to play: each row once if unset, or 64 without rows."""
     group_size: int = Field(default=1, ge=1)

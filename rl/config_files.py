@@ -12,9 +12,9 @@ from collections.abc import Callable, Mapping, Set
 from pathlib import Path
 from typing import Any
 
-from ..envs import UsageError, load_tasks, name_of, plain_json
+from ..envs import UsageError, name_of, plain_json
 from ..envs.redaction import HIDDEN, ROW_KEYS, concealed
-from ..envs.tasks import read_text
+from ..envs.tasks import as_given, read_text
 from ..interactions.config import Settings
 from .config import AlgorithmConfig, RolloutConfig, TrainConfig
 from .registry import ALGORITHMS
@@ -109,7 +109,7 @@ def _plain(value: Any, key: str = "") -> Any:
     if type(value) in (str, int, float, bool):
         return value
     if key in ROW_KEYS:
-        rows = load_tasks(value)
+        rows = as_given(value)
         some = [rows[at] for at in range(0, len(rows), len(rows) // 64 + 1)]
         sample = json.dumps(some, default=_spelled, skipkeys=True)
         return f"{_OBJECT}{len(rows)} rows, {hashlib.sha256(sample.encode()).hexdigest()[:12]}"

@@ -39,7 +39,7 @@ def explore(
     check_scale(config := config.model_copy(update={"mode": "explore"}))
     player = Player(config, reward_fn)
     player.require_game()
-    player.hold_out()
+    player.split_off()
     database = Database(RunFolder(config, **({"reward_fn": name_of(reward_fn)} if reward_fn else {})))
     actor, summary = _actor(config, logit_mask), Summary()
     if not config.algorithm.sft_warmup_steps:

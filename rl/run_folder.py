@@ -23,7 +23,7 @@ from ..envs import UsageError
 from .config import TrainConfig
 from .config_files import recorded
 from .identity import difference, identity_of
-from .saved_runs import FORMAT, checkpoints_in, numbered, record_of, require_same_split, step_of
+from .saved_runs import FORMAT, checkpoints_in, numbered, record_of, step_of
 
 STATE = "state.json"
 OPTIMIZER = "optimizer.safetensors"
@@ -41,7 +41,8 @@ class RunFolder:
         self._path = config.output_dir.expanduser() if config.output_dir else None
         self.settings = recorded(config)
         self.identity = identity_of(self.settings) | hooks
-        self._rows: int | None = record_of(self._path).get("rows")
+        self.split: dict[str, Any] | None = record_of(self._path).get("split")
+        """The questions that the run holds out."""
         self._refuse_other_contents()
 
     @property
@@ -82,12 +83,6 @@ class RunFolder:
         """Whether `step` was evaluated better than every checkpoint."""
         scores, best = self.scores(), self.best_checkpoint()
         return step in scores and (best is None or scores[step] > scores[step_of(best)])
-
-    def require_rows(self, rows: int) -> None:
-        """Record how many tasks the run has. Once it has a checkpoint, that is settled."""
-        if self.checkpoints():
-            require_same_split(self.path, rows, self.config.eval.holdout)
-        self._rows = rows
 
     def require_room(self, size: int = 0) -> None:
         """Refuse a place that cannot take a checkpoint of `size` bytes, before any work is done that would be lost."""
@@ -135,7 +130,7 @@ class RunFolder:
     def claim(self, **changes: Any) -> None:
         """Record whose folder this is."""
         make_folder(self.path)
-        own = {"format": FORMAT, "folder": str(self.path.resolve()), "settings": self.identity, "rows": self._rows}
+        own = {"format": FORMAT, "folder": str(self.path.resolve()), "settings": self.identity, "split": self.split}
         record = record_of(self._path) | own | changes
         write_whole(self.path / "run.json", json.dumps(record, indent=1))
         write_whole(self.path / "config.toml", tomli_w.dumps(self.settings | {"output_dir": str(self.path.resolve())}))

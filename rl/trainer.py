@@ -84,9 +84,8 @@ class Trainer:
         if self.ranks.leads and not self.folder.finished:
             self.folder.require_room()
         self.player = Player(config, reward_fn)
-        if self.player.tasks is not None:
-            self.folder.require_rows(len(self.player.tasks))
         self.evaluator = Evaluator(self.player, metric_fn)
+        self.folder.split = self.player.split
         self.strategy = SAMPLE_STRATEGIES[config.algorithm.sample_strategy](self)
         self.rounds = rounds_for(self)
         check_memory(config, self.ranks.count)
@@ -217,7 +216,8 @@ class Trainer:
 
     def add_eval_pipeline(self, prompts: Any) -> None:
         """Evaluate on these prompts, or rows of tasks."""
-        self.evaluator.player.use(prompts)
+        self.evaluator.player = self.player.split_off(named=prompts)
+        self.folder.split = self.player.split
 
     def evaluate(self, folder: Path | None = None) -> Stats:
         """Evaluate the current weights, as `[eval]` says."""
@@ -277,7 +277,7 @@ class Trainer:
 
     def describe(self) -> dict[str, str]:
         """The first lines of a run."""
-        config, tasks, held_out = self.config, self.player.tasks, self.evaluator.player.tasks or ()
+        config = self.config
         work = f"{config.groups} groups of {config.group_size}" if self.strategy.plays else f"{self.strategy.rows} rows"
         trained = sum(weight.numel() for weight in self.learner.weights.trainable.values())
         resuming = f", resuming after step {self.progress.step}" if self.progress.step else ""
@@ -286,7 +286,7 @@ class Trainer:
             "path": self.agent.path,
             "scale": self.rounds.describe(),
             "env": config.env is not None and self.player.pool.name,
-            "tasks": tasks is not None and f"{len(tasks):,} to train on, {len(held_out):,} to evaluate on",
+            "tasks": self.player.describe_tasks(),
             "data": len(self.strategy.data) and f"{len(self.strategy.data):,} rows",
             "algorithm": f"{config.algorithm.name}, {config.steps} steps of {work}, lr {config.optimizer.lr:g}",
             "output": f"{self.folder.path}{resuming}",

@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from ...envs.redaction import scrub
 from ..files import FORMAT
 
 FILE = ".view-index-1.sqlite"
@@ -91,6 +92,7 @@ class Index:
                 done += stats[name].st_size
         kinds = db.execute("SELECT split, ending, env, count(*) FROM episodes GROUP BY 1, 2, 3").fetchall()
         self.summary = {key: sorted({kind[at] for kind in kinds}) for at, key in enumerate(("split", "end", "env"))}
+        self.summary["env"] = list(map(scrub, self.summary["env"]))
         self.summary["count"] = sum(kind[3] for kind in kinds)
         self.summary["damaged"] = db.execute("SELECT coalesce(sum(damaged), 0) FROM files").fetchone()[0]
         self._stamps = stamps

@@ -17,7 +17,7 @@ from training import WORDS, Repeat, chat, lines, weights
 
 from turngym.envs import UsageError
 from turngym.interactions import read_episodes
-from turngym.rl import Observer, evaluate
+from turngym.rl import Observer
 
 CHATS = [{"messages": chat(word, other), "reward": word == other} for word in WORDS for other in WORDS]
 RUNS = {
@@ -207,19 +207,6 @@ def test_everyone_who_may_read_a_run_may_read_its_weights(tmp_path):
     trainer(tmp_path, steps=1, algorithm="ppo", groups=4).learn()
     modes = {file.stat().st_mode for file in [*tmp_path.rglob("*.safetensors"), tmp_path / "metrics.jsonl"]}
     assert len(modes) == 1
-
-
-def test_a_run_is_neither_resumed_nor_evaluated_on_another_number_of_tasks(tmp_path):
-    file = tmp_path / "tasks.jsonl"
-    file.write_text('"a"\n' * 40)
-    (first := trainer(tmp_path / "run", tasks=file, steps=1)).learn()
-    file.write_text('"b"\n' * 40)
-    assert trainer(tmp_path / "run", tasks=file).progress.step == 1
-    file.write_text('"a"\n' * 41)
-    with pytest.raises(UsageError, match=r"on 40 tasks.*not 41"):
-        trainer(tmp_path / "run", tasks=file)
-    with pytest.raises(UsageError, match="would pass for held out"):
-        evaluate(first.config)
 
 
 def contents(folder):
