@@ -322,7 +322,7 @@ def test_tasks_and_info_arrive_unchanged_whatever_the_environment_does_later():
     [
         (("a", 0, False, {}), "returned 4 values"),
         (None, "returned None"),
-        ((np.zeros(3), 0, False, False, {}), "not text: ndarray"),
+        ((np.zeros(3), 0, False, False, {}), "not ndarray"),
         (([{"content": "no role"}], 0, False, False, {}), "not text"),
         (("a", "1", False, False, {}), "must be a number"),
         (("a", np.ones(2), False, False, {}), "must be a number"),
