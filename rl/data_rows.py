@@ -63,13 +63,13 @@ def examples_of(row: Any, schema: str) -> list[Example]:
         raise TypeError(f"it is of the type {type(row).__name__}")
     row = {key: value for key, value in row.items() if not _is_gap(value)}
     if schema == "dpo":
-        return [_chat(row, row.get("prompt"), row[side]) for side in ("chosen", "rejected")]
-    if "messages" in row and not (isinstance(row["messages"], str) and not row["messages"]):
+        prompt = None if _is_blank(row.get("prompt")) else row.get("prompt")
+        return [_chat(row, prompt, reply) for reply in (_filled(row, "chosen"), row["rejected"])]
+    if not _is_blank(row.get("messages", "")):
         example = _chat(row, None, _alternating(from_json(row["messages"], "messages")))
-    elif "text" not in row or row.get("prompt"):
-        example = _chat(row, row["prompt"], row["completion"])
-        if schema == "sft" and row["completion"] == "":
-            raise ValueError("its `completion` is empty")
+    elif "text" not in row or not _is_blank(row.get("prompt", "")):
+        prompt = _filled(row, "prompt")
+        example = _chat(row, prompt, _filled(row, "completion") if schema == "sft" else row["completion"])
     elif isinstance(row["text"], str) and row["text"]:
         example = Example(text=row["text"])
     else:
@@ -81,6 +81,17 @@ def examples_of(row: Any, schema: str) -> list[Example]:
 
 def _is_gap(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def _is_blank(value: Any) -> bool:
+    """As a table's empty cell is."""
+    return isinstance(value, str) and not value.strip()
+
+
+def _filled(row: Mapping[str, Any], column: str) -> Any:
+    if _is_blank(row[column]):
+        raise ValueError(f"its `{column}` is empty")
+    return row[column]
 
 
 def _reward(value: Any) -> float:

@@ -108,7 +108,8 @@ def test_each_context_is_what_the_template_renders(name):
     opener = (
         "" if stock(name, [{"role": "user", "content": "a"}]).rstrip().endswith(thinking.opener) else thinking.opener
     )
-    replies = [plainly(name, "One"), f"{opener}\nHm{thinking.closer}Two", plainly(name, " Thrée \n"), "x" * 99, ""]
+    replies = [plainly(name, "One"), f"{opener}\nHm{thinking.closer}Two", plainly(name, " Thrée \n")]
+    replies += [plainly(name, "x" * 99), ""]
     steps = ("Task", {"system": "Rules"}), "First\n", " Second", "Third", "Fourth", "End"
     episode = recite(speaker(replies, chat_of(name)), *steps, max_response_length=70)
     assert_contexts_are_the_templates(name, episode)
