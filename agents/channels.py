@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from .template import Template
+from .template import Template, unmarked
 
 
 @dataclass
@@ -24,12 +24,9 @@ class Channels:
         self._opener, self._answer = thinking.opener, template.preamble.strip()
         self._header_ends = tags.findall(self._opener)[-1], tags.findall(self._answer)[-1]
         self._tags, self.separator = tags, thinking.closer
-        end = tags.findall(thinking.closer)[0]
-        self._unfinished = [thinking.closer[:at] for at in range(len(thinking.closer), len(end) - 1, -1)]
-        # A model may leave out the role between two parts, or all that should stand there.
-        first = next(iter(tags.findall(self._answer)[:-1]), None)
-        channel = f"|{re.escape(end)}(?={re.escape(first)})|(?={re.escape(self._answer)})" if first else ""
-        self._boundary = re.compile(re.escape(thinking.closer) + channel)
+        # A model may leave out the role between two parts, or all that should stand before its answer.
+        separators = map(re.escape, (thinking.closer, tags.findall(thinking.closer)[0]))
+        self._boundary = re.compile("|".join([*separators, f"(?={re.escape(self._answer)})"]))
 
     @classmethod
     def of(cls, template: Template) -> Channels | None:
@@ -39,16 +36,15 @@ class Channels:
         return cls(template) if thinking.key and thinking.closer not in template.preamble and all(marked) else None
 
     def read(self, text: str, is_call: Callable[[str], bool]) -> Parts:
-        """Remarks, such as commentary, are the text of a reply that has no answer, and otherwise its reasoning."""
+        """Take marked text apart. Commentary is the text of a reply that has no answer, and otherwise reasoning."""
         parts, others = Parts(), []
         for part in filter(None, self._boundary.split(text)):
-            part = next((part.removesuffix(end) for end in self._unfinished if part.endswith(end)), part)
             header, body = self._divide(part)
             if header and _is_under(header, self._answer, self._header_ends[1]):
                 parts.text.append(body)
-            elif header.strip() != self._opener and is_call(part):
-                parts.calls.append(part)
-            elif header or body:
+            elif header.strip() != self._opener and is_call(unmarked(part)):
+                parts.calls.append(unmarked(part))
+            elif body or header.strip() == self._opener:
                 others.append((bool(header) and _is_under(header, self._opener, self._header_ends[0]), body))
         remarks = parts.reasoning if parts.text else parts.text
         for is_reasoning, body in others:
@@ -62,7 +58,7 @@ class Channels:
         # Only a recipient or a tool's name comes before a header's first tag.
         has_header = len(part[: tag.start()].split()) <= 1 if tag else part.lstrip().startswith("to=")
         at = min(ends, default=len(part)) if has_header else 0
-        return part[:at], part[at:]
+        return part[:at], unmarked(self._tags.sub("", part[at:]))
 
 
 def _is_under(header: str, known: str, end: str) -> bool:

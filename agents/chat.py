@@ -10,6 +10,7 @@ import re
 from array import array
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property, lru_cache, partial
+from itertools import groupby
 from typing import Any
 
 from ..envs import Message
@@ -115,6 +116,11 @@ class Chat:
 
     def decode(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+
+    def decode_marked(self, tokens: list[int]) -> str:
+        """Marked text, in which only the control tokens themselves stand whole."""
+        runs = ((is_control, self.decode([*run])) for is_control, run in groupby(tokens, self._controls.__contains__))
+        return "".join(text if is_control else self.template.escape(text) for is_control, text in runs)
 
     def spell(self, tokens: list[int]) -> str:
         """What `tokens` add to a context, with a leading space that `decode` might drop."""

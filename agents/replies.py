@@ -65,6 +65,10 @@ class ReplyFormat:
     def _channels(self) -> Channels | None:
         return Channels.of(self.template)
 
+    def decode(self, tokens: list[int]) -> str:
+        """A reply's text for `parse`. Where control tokens divide it into parts, what only spells one is marked."""
+        return self.chat.decode_marked(tokens) if self._channels else self.chat.decode(tokens)
+
     def _split(self, text: str, context: str, request: Request) -> tuple[str | None, str, str]:
         """The reasoning, if there is any, the text, and calls that stand apart from it.
 

@@ -62,7 +62,7 @@ class TokenAgent:
             draft = await self._write(request, room, request.sampling.stop_sequences)
             assert draft.stop
             tokens = draft.reply[:-1] if draft.stop == "eos" else draft.reply
-            action, message = self.format.parse(chat.decode(tokens), draft.stop, request, context)
+            action, message = self.format.parse(self.format.decode(tokens), draft.stop, request, context)
         text = transcript.text[len(context) :].removesuffix(self._ending(draft))
         if goes_on:
             text = request.messages[-1]["content"] + text

@@ -108,7 +108,7 @@ def _replies(messages: list[Message], start: int = 0) -> list[int]:
 def _played(episode: Episode) -> Iterator[Dialogue]:
     """The conversations in which an episode's agent wrote its replies."""
     log, tools = normalised(episode.messages), episode.info.get("tools")
-    places = [turn.message for turn in episode.turns if turn.message is not None]
+    places = [turn.message for turn in episode.turns if turn.message is not None and turn.message < len(log)]
     places = places or _replies(log)[::-1][: len(episode.turns)][::-1]
     system = [{"role": "system", "content": episode.info["system"]}] if episode.info.get("system") else []
     start, learned = 0, []

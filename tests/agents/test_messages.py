@@ -72,6 +72,7 @@ FINAL = "<|channel|>final<|message|>42"
         ("gptoss", "<|channel|>final <|constrain|>json<|message|>42<|end|>", "42", ""),
         ("gptoss", f"{THOUGHT}<|end|>{FINAL}", "42", "Hm."),
         ("gptoss", THOUGHT + FINAL, "42", "Hm."),
+        ("gptoss", f"{FINAL}<|end|><|start|>user<|message|>More", "42", "More"),
         (
             "muse_spark",
             "<|eom|><|start|>assistant".join([" to=self<|message|>Hm."] * 2 + [" to=user<|message|>42"]),
@@ -91,6 +92,12 @@ FINAL = "<|channel|>final<|message|>42"
 def test_the_action_is_the_text_of_the_final_channel(name, text, action, reasoning):
     turn = recite(speaker([text], chat_of(name)), "Go", "Again", "End").turns[0]
     assert (turn.action, turn.reasoning) == (action, reasoning)
+
+
+def test_an_answer_that_only_spells_a_header_keeps_it():
+    chat = chat_of("gptoss")
+    tokens = chat.tokenizer.encode(FINAL) + chat.tokenizer.encode(NEXT + FINAL, split_special_tokens=True)
+    assert recite(speaker([[*tokens, chat.end_of_turn]], chat), "Go", "End").turns[0].action == "42" + NEXT + FINAL
 
 
 def test_no_header_reaches_the_action_wherever_a_reply_is_cut():
