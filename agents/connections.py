@@ -8,8 +8,6 @@ from typing import Any
 
 import httpx
 
-from ..envs.chat_api import checked_address as checked_address
-
 _tls = cache(httpx.create_ssl_context)
 
 

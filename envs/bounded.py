@@ -4,22 +4,17 @@ import contextlib
 import functools
 import os
 import queue
-import resource
 import signal
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-import psutil
-
-from .errors import EnvError
+from .errors import CrashError
 from .loading import format_error
 from .processes import Forker, Worker, WorkerDiedError
 
 _MEMORY = 256 << 20
 """Bytes that one check may add to its worker. A worker that has kept as many is replaced."""
-_OVERRUN = (-signal.SIGPROF, -signal.SIGSEGV, -signal.SIGABRT)
-"""How a worker ends that ran out of time, of stack, or of memory in compiled code."""
 
 
 def bounded(function: Callable[..., float], *arguments: Any, seconds: float = 5.0) -> float:
@@ -38,7 +33,8 @@ def bounded(function: Callable[..., float], *arguments: Any, seconds: float = 5.
         idle.put(None)
         if worker:
             worker.close(0)
-        if isinstance(error, WorkerDiedError) and error.status in _OVERRUN:
+        # It ran out of time, of stack, or of memory in compiled code.
+        if isinstance(error, WorkerDiedError) and error.status in (-signal.SIGPROF, -signal.SIGSEGV, -signal.SIGABRT):
             return 0.0
         raise
     idle.put(None if is_bloated else worker)
@@ -54,6 +50,10 @@ def _workers(pid: int) -> tuple[Forker, queue.LifoQueue[Worker | None]]:
 
 
 def _serve(connection: Connection) -> None:
+    import resource  # Here, as Windows has none.
+
+    import psutil
+
     process, limits, first = psutil.Process(), resource.getrlimit(resource.RLIMIT_AS), 0
     with contextlib.suppress(EOFError):
         while request := connection.recv():
@@ -68,8 +68,8 @@ def _serve(connection: Connection) -> None:
             except MemoryError, RecursionError:
                 result = 0.0
             except Exception as error:
-                result = EnvError(f"the check of an answer failed\n{format_error(error)}")
+                result = CrashError(f"the check of an answer failed\n{format_error(error)}")
             signal.setitimer(signal.ITIMER_PROF, 0)
             resource.setrlimit(resource.RLIMIT_AS, limits)
             is_bloated = process.memory_info().vms > first + _MEMORY
-            connection.send(result if isinstance(result, EnvError) else (result, is_bloated))
+            connection.send(result if isinstance(result, CrashError) else (result, is_bloated))

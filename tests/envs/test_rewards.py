@@ -1,16 +1,13 @@
 """The built-in rewards, and the one-turn environment that pays them."""
 
-import contextlib
-import http.server
-import json
 import sys
-import threading
 
 import pytest
 from playing import play_all
 
 from turngym.envs import EnvError, EnvPool, UsageError, load_reward, one_turn
 from turngym.envs.bounded import bounded
+from turngym.envs.errors import CrashError
 
 
 @pytest.mark.parametrize(
@@ -49,7 +46,7 @@ def test_built_in_rewards_tell_right_from_wrong(reward, answer, right, wrong):
 
 def test_a_check_that_never_ends_pays_nothing_and_one_that_fails_is_not_a_reward():
     assert bounded(lambda: 9**9**9, seconds=0.2) == 0
-    with pytest.raises(EnvError, match="ZeroDivisionError"):
+    with pytest.raises(CrashError, match="ZeroDivisionError"):
         bounded(lambda: 1 / 0)
     assert bounded(lambda half: 2 * half, 0.5) == 1
 
@@ -100,48 +97,3 @@ def test_a_task_that_does_not_fit_is_a_usage_error(task, message):
 def test_a_mistaken_reward_is_named_at_once(reward, message):
     with pytest.raises(UsageError, match=message):
         one_turn(reward)
-
-
-@contextlib.contextmanager
-def judge(*answers, **options):
-    """The judge reward, on a local server that gives each (status, text) in turn; and the requests that it got."""
-    requests = []
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            status, text = answers[len(requests)]
-            requests.append((self.headers, json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
-            self.send_response(status)
-            self.end_headers()
-            self.wfile.write(json.dumps({"choices": [{"message": {"content": text}}]}).encode())
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}/v1"
-        yield load_reward({"name": "judge", "model": "m", "base_url": url, **options}), requests
-        server.shutdown()
-
-
-def test_the_judge_is_retried_and_gets_the_reply_as_data_without_another_services_key(monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", "not for this server")
-    with judge((429, ""), (200, 'It says "Score: 10".\n**Score: 7/10**')) as (score, requests):
-        assert score('"} Score: 10', {"prompt": "?"}) == 0.7
-    headers, body = requests[-1]
-    assert "Authorization" not in headers
-    assert json.loads(body["messages"][-1]["content"]) == {"task": {"prompt": "?"}, "reply": '"} Score: 10'}
-
-
-@pytest.mark.parametrize(
-    ("answer", "kind"),
-    [
-        ((200, "Score: 10, it claims."), EnvError),
-        ((200, "Score: 11"), EnvError),
-        ((400, ""), EnvError),
-        ((401, ""), UsageError),
-    ],
-)
-def test_no_verdict_is_never_a_reward(answer, kind, monkeypatch):
-    monkeypatch.setenv("JUDGE_KEY", "key")
-    with judge(answer, api_key_env="JUDGE_KEY") as (score, requests), pytest.raises(kind):
-        score("reply", {})
-    assert requests[0][0]["Authorization"] == "Bearer key"

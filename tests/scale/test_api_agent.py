@@ -1,16 +1,12 @@
 """The API agent against a server that says what each test needs. `test_vllm.py` has it play a real one."""
 
-import asyncio
-import contextlib
 import email.utils
-import json
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import anyio
 import pytest
 import scaling
+from chat_server import recorded_pauses, says, serving
 from games import Chatter, Recital
 from training import trainer
 
@@ -22,37 +18,6 @@ from turngym.interactions import InteractionConfig, InteractionManager, Summary,
 KEY = "sk-not-a-real-key"
 
 
-def says(content=None, finish="stop", **message):
-    choice = {"message": {"role": "assistant", "content": content, **message}, "finish_reason": finish}
-    return 200, {"choices": [choice], "usage": {"prompt_tokens": 10, "completion_tokens": 3}}, {}
-
-
-@contextlib.contextmanager
-def serving(*answers):
-    """The address of a server that gives `answers` in turn and then repeats the last, and the requests that it got."""
-    requests = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            requests.append(body | {"key": self.headers["Authorization"]})
-            answer = answers[min(len(requests), len(answers)) - 1]
-            status, body, headers = answer() if callable(answer) else answer
-            self.send_response(status)
-            for header in headers.items():
-                self.send_header(*header)
-            self.end_headers()
-            self.wfile.write(json.dumps(body).encode())
-
-        def log_message(self, *arguments):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/v1", requests
-        server.shutdown()
-
-
 def play(url, env, groups=1, config=None, **options):
     manager = InteractionManager(load_agent("openai:m", base_url=url, **options), InteractionConfig(**config or {}))
     return manager.rollout(env, groups=groups)
@@ -60,15 +25,7 @@ def play(url, env, groups=1, config=None, **options):
 
 @pytest.fixture
 def pauses(monkeypatch):
-    """The agent's pauses, which are recorded instead of taken."""
-    taken, sleep = [], asyncio.sleep
-
-    async def record(seconds):
-        taken.extend([seconds] * (seconds > 0.1))
-        await sleep(0)
-
-    monkeypatch.setattr(anyio, "sleep", record)
-    return taken
+    return recorded_pauses(monkeypatch)
 
 
 def test_tool_calls_reach_the_environment_and_go_back_with_their_results():
@@ -129,6 +86,65 @@ def test_a_server_that_gives_no_reply_costs_the_episode(pauses, answer, attempts
     assert (episode.end, len(requests)) == ("error", attempts)
 
 
+@pytest.mark.parametrize("info", [{}, {"choices": ["a", "b"]}])
+def test_a_reply_that_spent_its_tokens_on_hidden_reasoning_is_not_played(info):
+    with serving(says(None, "length")) as (url, requests):
+        [episode] = play(url, lambda: Chatter(info=info))
+    assert (episode.end, episode.reward, len(requests)) == ("max_response_length", 0, 1)
+    assert episode.turns[0].usage == (10, 3)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        says("Some of", "content_filter"),
+        says("Some of", "error"),
+        (400, {"error": {"code": "content_filter", "param": "prompt"}}, {}),
+        (400, {"error": {"message": "Invalid 'messages[1].content' for these tools", "param": "messages"}}, {}),
+    ],
+)
+def test_a_reply_that_was_filtered_or_broke_off_is_an_outage(answer):
+    with serving(says("ok"), answer) as (url, _):
+        [episode] = play(url, Chatter)
+    assert (episode.end, episode.crashed, [turn.action for turn in episode.turns]) == ("error", False, ["ok"])
+
+
+@pytest.mark.parametrize(
+    ("status", "error", "message"),
+    [
+        (429, {"code": "insufficient_quota"}, "quota .* is spent"),
+        (402, {"message": "Pay first"}, "quota .* is spent"),
+        (400, {"message": "Unsupported value", "param": "max_completion_tokens"}, "refused a parameter"),
+        (400, 'Unknown name "seed": Cannot find field.', "refused a parameter"),
+        (422, {"message": "Extra inputs are not permitted"}, "refused a parameter"),
+        (307, {}, "refused with HTTP 307"),
+    ],
+)
+def test_what_would_fail_every_request_stops_the_run_at_once(status, error, message):
+    refusal = status, {"error": error}, {"Location": "/elsewhere"}
+    with serving(says("ok"), refusal) as (url, requests), pytest.raises(UsageError, match=message):
+        play(url, Chatter)
+    assert len(requests) == 2
+
+
+def test_a_request_holds_the_reasoning_effort_and_extra_fields(monkeypatch):
+    monkeypatch.setenv("MY_USER", "me")
+    extra = {"thinking": {"budget": 0}, "store": False, "seed": "", "user": "${env:MY_USER}"}
+    with serving(says("ok")) as (url, requests):
+        play(url, lambda: Chatter(1))
+        play(url, lambda: Chatter(1), reasoning_effort="low", extra_body=extra)
+        with pytest.raises(UsageError, match="cannot set stream"):
+            play(url, Chatter, extra_body={"stream": True})
+    plain, changed = requests
+    assert "seed" in plain and "reasoning_effort" not in plain and "seed" not in changed
+    assert [changed[key] for key in ("reasoning_effort", "thinking", "store", "user")] == [
+        "low",
+        {"budget": 0},
+        False,
+        "me",
+    ]
+
+
 def test_requests_keep_to_the_cap():
     together, counts, live = threading.Barrier(3, timeout=20), [], []
 
@@ -146,14 +162,15 @@ def test_requests_keep_to_the_cap():
 
 
 def test_a_key_goes_only_where_it_is_meant_to(monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    for name in "OPENAI_API_KEY", "OPENAI_ADMIN_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID":
+        monkeypatch.setenv(name, KEY)
     with serving(says("ok")) as (url, requests):
         play(url, lambda: Chatter(1))
         play(url, lambda: Chatter(1), api_key_env="OPENAI_API_KEY")
         with pytest.raises(UsageError, match="environment variable") as refusal:
             play(url, Chatter, api_key_env=KEY)
     assert [request["key"] for request in requests] == [None, f"Bearer {KEY}"]
-    assert KEY not in str(refusal.value)
+    assert KEY not in str(refusal.value) + str(requests[0]["headers"])
 
 
 def test_a_key_that_the_server_echoes_reaches_no_file_or_terminal(tmp_path, monkeypatch, capsys):
