@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 HEDGE = re.compile(r"\b(?:or|maybe|perhaps|possibly|alternatively|otherwise|(?:could|might|may)(?: also)? be)\b", re.I)
-_REVISION = re.compile(r"\b(?:wait|actually|rather|mistake|wrong|incorrect|correction|instead|final)\b", re.I)
+_REVISION = re.compile(r"\b(?:wait|actually|rather|mistake|wrong|incorrect|correction|instead|final|no(?=,))\b", re.I)
 _NEAR = 200
 """Characters within which two answers can stand side by side."""
 _MOST_PARTS = 32
@@ -61,6 +61,7 @@ def find_answer(reply: str, words: bool = False) -> Answer:
     """`words` says that the answer may well be words. Otherwise words with figures after them only lead up to it."""
     if was_cut(reply):
         return Answer("", "nowhere")
+    reply = reply.rpartition("</think>")[2]  # An API may leave the reasoning in the text.
     if (marked := marked_answer(reply, words)) is not None:
         return Answer(marked, "marked")
     if (labelled := _labelled(reply, words)) is not None:
@@ -133,6 +134,8 @@ def _with_rivals(text: str, marks: deque[_Mark]) -> str:
         elif not _LIST_GAP.fullmatch(gap):
             break
         parts.insert(0, (first := marks.pop()).text)
+    if len(set(parts)) > 1 and joint == " or ":  # Two lists that are offered must not read as one.
+        parts = [f"({part})" if re.match(r"[^([{]*,(?!\d{3})", part) else part for part in parts]
     if rival := _OR_BEFORE.search(text, max(first.start - _NEAR, 0), first.start):
         parts, joint = [rival[1].rstrip(",."), *parts], " or "
     if rival := _OR_AFTER.match(text, last.end, last.end + _NEAR):
@@ -149,19 +152,22 @@ def _after_hashes(text: str, words: bool) -> str | None:
             return rest
         if labelled := _labelled(line, words):
             return labelled
-        if line and not rest:
+        if line and _is_answer_line(line, rest, words):
             return _with_rivals(text, marks)
-        if line and not line.endswith(":") and not _HEADING.match(line):
-            if (
-                _FIGURE.search(line)
-                and len(re.findall(r"(?<!\\)\b[^\W\d]{2,}", line)) <= 3
-                and _VALUE.match(f"{line}.")
-            ):
-                return _with_rivals(text, marks)
-            if (words or not re.search(r"[\d\\$]", rest)) and _labelled(rest, words) is None:
-                return _with_rivals(text, marks)
         marks.pop()
     return None
+
+
+def _is_answer_line(line: str, rest: str, words: bool) -> bool:
+    """Whether a `####` line gives the answer, or is the heading of the `rest`."""
+    if not rest:
+        return True
+    if line.endswith(":") or _HEADING.match(line):
+        return False
+    is_value = bool(_FIGURE.search(line) and _VALUE.match(f"{line}."))
+    if is_value and len(re.findall(r"(?<!\\)\b[^\W\d]{2,}", line)) <= 1:
+        return True
+    return (is_value or words or not re.search(r"[\d\\$]", rest)) and _labelled(rest, words) is None
 
 
 def _labelled(text: str, words: bool) -> str | None:

@@ -16,7 +16,11 @@ _PLACES = 6
 """A decimal stands for an exact value if it is right to this many places, and to about as many significant digits."""
 _SPAN = re.compile(r"(?<!\\)\$\$([^$]++)\$\$|(?<!\\)\$(?! )([^$\n]++)(?<! )\$(?!\d)|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.S)
 _NAMES = "sqrt|arcsin|arccos|arctan|sinh|cosh|tanh|sin|cos|tan|cot|sec|csc|log|exp|ln|pi"
-_WORD = re.compile(rf"(?<![\\\w{{])(?!(?:{_NAMES}|and|mod|inf)\b)(?:[a-z]{{3,}}+|so|is|it|we|of|be)(?![\w(^])", re.I)
+_WORD = re.compile(
+    rf"(?<![\\\w{{])(?!(?:{_NAMES}|and|mod|inf|abc|xyz)\b)(?:[a-z]{{3,}}+|so|is|it|we|of|be)(?![\w(^]| ?\+)", re.I
+)
+_UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]")
+"""Scripts that put no space between words."""
 _LATEX = [
     (re.compile(pattern), latex)
     for pattern, latex in [
@@ -38,7 +42,8 @@ _UNIT = re.compile(r"(?<=\S)(?:\s|\\[,; ]|~){0,4}\\(?:text|mathrm|mbox)\{(?![ei]
 
 
 def is_prose(text: str) -> bool:
-    return " " in text and bool(_WORD.search(without_text_commands(_SPAN.sub("", text[-LONGEST:]), "")))
+    text = without_text_commands(_SPAN.sub(" ", text[-LONGEST:]), "")
+    return bool((" " in text and _WORD.search(text)) or _UNSPACED.search(text))
 
 
 def has_value(answer: Answer, wanted: list[str]) -> bool:
@@ -50,13 +55,15 @@ def has_value(answer: Answer, wanted: list[str]) -> bool:
     formulas = []
     for text in wanted:
         gold = lone_number(text) or text
-        if isinstance(given, Number) and isinstance(gold, Number):
-            if any(_is_close(*pair, rounded=given.rounded or gold.rounded) for pair in given.beside(gold)):
+        # Beside a number, the m of "5 m" is a unit and not a variable.
+        ours = given if isinstance(given, Number) else lone_number(re.sub(r" [mgs]\Z", "", given))
+        if isinstance(gold, Number) and ours:
+            if any(_is_close(*pair, rounded=ours.rounded or gold.rounded) for pair in ours.beside(gold)):
                 return True
         elif _words(text):  # As a formula, a word would equal its anagrams.
             if _words(text) == _words(answer.text):
                 return True
-        else:
+        elif not (isinstance(gold, Number) and _is_qualified(_latex(given))):
             formulas.append(_latex(gold))
     return bool(formulas) and _verify(_latex(given), formulas)
 
@@ -66,8 +73,8 @@ def _formula(answer: Answer) -> Number | str | None:
     text = answer.text
     if answer.found == "nowhere":
         text = text[-LONGEST:]
-        if not is_prose(text) and text == answer.text and "\\begin" not in text:
-            text = text.strip("$\\[] \n").rpartition("\n")[2] if "\n" in text else text
+        if "\n" in text and not is_prose(text) and "\\begin" not in text:  # Lines of working end in the result.
+            text = re.sub(r"\s*+(?:\$\$|\\\])\Z", "", text).rpartition("\n")[2]
     if len(text) > LONGEST:
         return None
     if number := lone_number(text):
@@ -75,7 +82,7 @@ def _formula(answer: Answer) -> Number | str | None:
     if all(map(lone_number, text.split(" or "))) and (number := stated_number(answer)):  # 0.5 or 1/2
         return number
     if not is_prose(text):
-        return text if len(answer.text) <= LONGEST else stated_number(answer)
+        return text if len(text) < LONGEST else None
     spans = list(_SPAN.finditer(text))
     if not spans or re.search(r"\d", text[spans[-1].end() :]):
         return stated_number(answer) or _closing_formula(text) or text
@@ -109,26 +116,31 @@ def _words(text: str) -> str:
     return text.casefold() if is_words else ""
 
 
+def _is_qualified(latex: str) -> bool:
+    """Whether words stand beside a value. The parser takes them for factors, so that "not 0" would equal 0."""
+    return "=" not in latex and is_prose(without_text_commands(latex, r" \1 "))
+
+
 def _is_close(given: Fraction, gold: Fraction, rounded: bool) -> bool:
     return abs(given - gold) <= (min(1, 10 * abs(gold)) / 10**_PLACES if rounded and gold.denominator > 1 else 0)
 
 
 def _latex(formula: Number | str) -> str:
     if isinstance(formula, Number):
-        value, percent = formula.value, "\\%" * formula.percent
-        if formula.rounded and 1e-300 < abs(value) < 1e15:
-            return f"{value:.{16 + len(str(int(1 / abs(value))))}f}".rstrip("0") + "0" + percent
-        return (
-            str(value) if value.denominator == 1 else f"\\frac{{{value.numerator}}}{{{value.denominator}}}"
-        ) + percent
+        return _spelled(formula.value, formula.rounded) + "\\%" * formula.percent
     for pattern, latex in _LATEX:
         formula = pattern.sub(latex, formula).strip()
-    unit = _UNIT.search(formula)
-    return (
-        formula[: unit.start()]
-        if unit and lone_number(f"1 \\text{{{unit[1].strip()}}}") == Number(Fraction(1))
-        else formula
-    )
+    # Words such as "million" and "or more" are no unit.
+    if (unit := _UNIT.search(formula)) and lone_number(f"1 \\text{{{unit[1].strip()}}}") == Number(Fraction(1)):
+        return formula[: unit.start()]
+    return formula
+
+
+def _spelled(value: Fraction, rounded: bool) -> str:
+    if rounded and 1e-300 < abs(value) < 1e15:
+        places = 16 + len(str(int(1 / abs(value))))
+        return f"{value:.{places}f}".rstrip("0") + "0"
+    return str(value) if value.denominator == 1 else f"\\frac{{{value.numerator}}}{{{value.denominator}}}"
 
 
 def _verify(given: str, wanted: list[str]) -> bool:
@@ -144,10 +156,8 @@ def _verify(given: str, wanted: list[str]) -> bool:
     ours = parse(given)
     for formula in wanted:
         zeros = max(map(len, re.findall(r"(?<![\d.])0?\.(0*+)[1-9]", f"{given} {formula}")), default=0)
-        gold = parse(formula)
-        if verifier.verify(gold, ours, _PLACES + max(zeros - 1, 0), timeout_seconds=None) and not _differ(
-            gold[0], ours[0]
-        ):
+        gold, places = parse(formula), _PLACES + max(zeros - 1, 0)
+        if verifier.verify(gold, ours, places, timeout_seconds=None) and not _differ(gold[0], ours[0]):
             return True
     return False
 
@@ -156,7 +166,7 @@ def _differ(gold: Any, given: Any) -> bool:
     """Whether two constants differ in proportion. math-verify takes any two that are tiny for equal."""
     if not all(getattr(each, "is_number", False) for each in (gold, given)):
         return False
-    gold, given = (abs(each.doit().evalf(30, maxn=200)) for each in (gold, given))
+    gold, given = (each.doit().evalf(30, maxn=200) for each in (gold, given))
     if not (gold.is_comparable and given.is_comparable and gold.is_finite and given.is_finite):
         return False
-    return bool(1e-150 < max(gold, given) < 1e-3 and abs(gold - given) > 1e-5 * gold)
+    return bool(1e-150 < max(abs(gold), abs(given)) < 1e-3 and abs(gold - given) > 1e-5 * abs(gold))

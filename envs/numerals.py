@@ -13,13 +13,14 @@ from .answers import HEDGE, Answer
 
 _LONGEST = 1000
 """Most digits in a number, and most characters in a marked answer."""
-_SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12, "dozen": 12}
+_SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
 _TEXT = re.compile(r"\\(?:text(?:bf|it|rm|tt|sf|normal)?|math(?:rm|bf|it|sf|tt)|mbox|boldsymbol|emph) ?\{([^{}]*+)\}")
 _PLAIN = [
     (re.compile(pattern), plain)
     for pattern, plain in [
         (r"<<[^<>]*+>>", ""),  # GSM8K's calculator
+        (r"</?[a-z]++>|<\|\w++\|>|\A ?\* ", " "),
         (r"[\u2010-\u2013\u2212]|(?<!\S)\u2014(?=\d)", "-"),
         (r"\{,\}|,\\!\s?", ","),
         (r"\\(?:left|right|displaystyle)\b|\\!", ""),
@@ -52,16 +53,22 @@ _NUMBER = re.compile(
 _FUNCTIONS = r"sqrt|log|ln|exp|sin|cos|tan|pi"
 _BOUND_BEFORE = re.compile(
     rf"(?:[+*/^_√∛<>≤≥≠±÷|]|!=|[<>]=|\\[a-zA-Z]++|\}}\{{|\b(?:{_FUNCTIONS}|root of|not|than)|n't(?: be)?"
-    r"|not (?:be|equal(?: to)?)|(?:[\d)]|\b[b-z]) ?-|\d:(?! ))[ ({\[]*+\Z"
+    r"|not (?:be|equal(?: to)?)|(?:[\d)]|\b[b-z]) ?-|\d[:.](?! )|\b[a-z](?=\())[ ({\[]*+\Z"
 )
 _BOUND_AFTER = re.compile(
-    rf"[ )}}]*+(?:[+*^_√<>≤≥±÷π∞]|\\[a-zA-Z]|-(?![a-zA-Z]{{2}}| [a-zA-Z]{{2}})|/(?! ?[a-zA-Z]{{2}}|[hs]\b)"
+    rf"[ )}}]*+(?:[+*^_√<>≤≥±÷π∞]|\\[a-zA-Z]|-(?![a-zA-Z]{{2}}| (?:a )?[a-zA-Z]{{2}})|/(?! ?[a-zA-Z]{{2}}|[hs]\b)"
     rf"|(?:{_FUNCTIONS}|squared|cubed|factorial)\b|(?:or|and) (?:more|less|fewer|so|above|below|a half)\b)"
     r"|(?![mgshlLNJWVAKCF]\b)[a-zA-Z]\b|[:.]\d|\("
 )
-_LIMIT = re.compile(r"\b(?:at (?:least|most)|up to|over|under|above|below)\b|\d!")
-_LIST_GAP = re.compile(r"(?:[ ,;&()\[\]{}]|\b(?:and|to)\b|\b[a-z] ?=)*+")
-_UNIT = re.compile(r"(?: ?°[CF]?| (?:[^\W\d]{3,}+|[ckm]m|[km]g|m[lLi]|ft|in|lb|oz|hr|sq)\b(?:/\w++)?\.?)*+")
+_NO_NUMBER = re.compile(
+    r"\b(?:at (?:least|most)|up to|over|under|above|below)\b|\d!|\\infty|∞|\d ?[abcinxyz]{1,3}(?<!in)\Z"
+)
+"""What prose may say around a number, but a marked answer may not: a bound, a factorial, an interval or a variable."""
+_LIST_GAP = re.compile(r"(?:[ ,;&()\[\]{}]|\b(?:and|to|out of)\b|\b[a-z] ?=)*+")
+_WORD = re.compile(r" ?(?!(?:or|and|to|in|of|for|is)\b)([^\W\d]++)")
+_UNIT = re.compile(
+    r"(?: ?°[CF]?|(?: (?!abc|xyz)[^\W\d]{3,}+| ?(?:[ckm]m|[km]g|m[lLi]|ft|in|lbs?|oz|hr|sq))\b(?:/\w++)?\.?)*+"
+)
 
 
 class Number(NamedTuple):
@@ -95,7 +102,9 @@ def stated_number(answer: Answer) -> Number | None:
     text = _plain(text)
     if not in_prose:
         text = re.sub(r"\A- (?=\d)", "-", text)
-    if answer.found == "marked" and _LIMIT.search(text):
+    if answer.found == "labelled" and not HEDGE.search(text):
+        text = re.sub(r" \([^()]*+\)\.?\Z", "", text)  # an aside, such as the working
+    if answer.found == "marked" and _NO_NUMBER.search(text):
         return None
     if not (found := list(_NUMBER.finditer(text))):
         return None
@@ -148,7 +157,7 @@ def _plain(text: str) -> str:
 
 def _has_rivals(text: str) -> bool:
     """Whether several results are listed, as in "x = 1 or x = 2"."""
-    return bool(HEDGE.search(text) or re.search(r"=[^=]*(?:[,;] |\band\b)[^=]*=", text))
+    return bool(HEDGE.search(text) or re.search(r"(?:\d[,;] |=[^=]*(?:[,;] |\band\b))[^=]*=", text))
 
 
 def _is_bound(text: str, number: re.Match[str]) -> bool:
@@ -167,11 +176,13 @@ def _neighbours(text: str, found: list[re.Match[str]], at: int, step: int) -> li
     while 0 <= at + step < len(found):
         left, right = found[min(at, at + step)], found[max(at, at + step)]
         gap = text[left.end() : right.start()]
-        units = [re.match(r" ?(?!or\b)([^\W\d]*+)|", text[each.end() :])[1] for each in (left, right)]  # type: ignore
+        units = [word and word[1] for word in (_WORD.match(text, left.end()), _WORD.match(text, right.end()))]
         restated = all(units) and units[0] != units[1]  # 120 minutes, or 2 hours
         is_hedge = HEDGE.search(gap) and len(gap.split()) <= 5 and not restated
+        is_compound = restated and len(gap.split()) == 1  # 2 hours 30 minutes
         is_change = text.endswith("from ", 0, left.start())
-        if not is_hedge and (is_change or not _LIST_GAP.fullmatch(gap) or (gap.endswith("= ") and "," not in gap)):
+        is_list = _LIST_GAP.fullmatch(gap) and not is_change and ("," in gap or not gap.endswith("= "))
+        if not (is_hedge or is_list or (is_compound and gap.strip().isalpha())):
             break
         rivals.append(found[at := at + step])
     return rivals

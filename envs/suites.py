@@ -11,12 +11,12 @@ from typing import Any
 
 import gymnasium
 
-from .answers import final_answer, marked_answer, was_cut
+from .answers import HEDGE, Answer, final_answer, marked_answer, was_cut
 from .background import settle
 from .bounded import bounded
 from .errors import EnvError, UsageError
 from .loading import load_object, require, suggestion
-from .numerals import lone_number
+from .numerals import lone_number, stated_number
 from .rewards import math
 from .seeding import PrivateGenerators
 
@@ -182,14 +182,22 @@ _FORMULA = re.compile(rf"(?:\d++(?:\.\d++)?+|(?:{_FUNCTIONS}|[A-Za-z])(?!\w)|[-+
 def _score(dataset: Any, answer: str, entry: dict[str, Any]) -> float:
     """reasoning-gym's score, without the credit that it gives for holding the right answer or a piece of it."""
     right = str(entry["answer"])
+    ours, theirs = answer.casefold(), right.casefold()
     if not answer:
         return 0.0
-    if _is_by_text(type(dataset)) and re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?", right) and not re.match(r"0\d", answer):
-        given = lone_number(answer, units=False)
-        return float(given is not None and not given.percent and given.value == Fraction(right))
+    if right in ("True", "False"):  # One scorer takes any text for True.
+        return float(ours == theirs)
+    is_number = re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?", right)
+    if is_number and _is_by_text(type(dataset)) and not re.match(r"0\d", answer):
+        number = lone_number(answer, units=False)
+        return float(number is not None and not number.percent and number.value == Fraction(right))
+    holds_more = ours != theirs and theirs in ours
+    if holds_more and HEDGE.search(ours.replace(theirs, " ")):
+        return 0.0
+    if holds_more and is_number and not stated_number(Answer(answer, "marked")):
+        return 0.0
     score = _run_scorer(dataset, answer, entry)
-    ours, theirs = answer.casefold(), right.casefold()
-    return 0.0 if score < 1 and ours != theirs and (theirs in ours or ours in theirs) else score
+    return 0.0 if score < 1 and (holds_more or (ours != theirs and ours in theirs)) else score
 
 
 def _is_by_text(kind: Any) -> bool:
@@ -207,7 +215,10 @@ def _run_scorer(dataset: Any, answer: str, entry: dict[str, Any]) -> float:
             ast.literal_eval(answer)
         except ValueError, TypeError, SyntaxError, MemoryError, RecursionError:
             return 0.0
-    return dataset.score_answer(answer, entry)
+    try:
+        return dataset.score_answer(answer, entry)
+    except ValueError:  # It could not read the answer.
+        return 0.0
 
 
 @functools.cache

@@ -33,6 +33,7 @@ MARKS = [
 HEDGES = [
     "@ or ?",
     "@, ?",
+    r"\boxed{@, x = ?}",
     "It is either @ or ?.",
     "It is @, or maybe ?",
     "The answer is @ or ?.",
@@ -108,6 +109,17 @@ def test_a_fragment_earns_nothing(grader):
         (25, [r"\boxed{25 \text{ m}^2}", "25 cm²", r"25^\circ", "It is $25/day."], [r"\boxed{25 \text{ million}}"]),
         (18, ["She makes **$18** from 9 eggs.", "The answer is 18 dollars for 9 eggs."], ["18 eggs make $9"]),
         (7, ["The answer is the sum of 3 and 4, so 7.", "Answer: 1 + 2 = 3\n3 + 4 = 7"], [r"\boxed{3 \quad 4}"]),
+        (
+            42,
+            ["答案是42。", "42kg", "42 m", "<b>42</b>"],
+            ["42 hours 5 minutes", "1 out of 42"],
+        ),
+        (42, [r"<think>\boxed{41}</think> It is 42", "#### 42 apples a day in all\nBye 7"], [r"\boxed{42xy}", "f(42)"]),
+        (
+            0,
+            [r"\boxed{\text{Area} = 0}"],
+            ["It is not 0", r"\boxed{\text{not } 0}", r"\boxed{0 \text{ or more}}", "-1 or 0"],
+        ),
         ("3e8", [r"\boxed{3 \times 10^{8}}", "300 million", "3×10⁸"], ["3", "8"]),
         (-5, ["–5", "-€5", "€-5", r"\boxed{- 5}", r"-\frac{10}{2}"], ["5", "It is this:\n- 5", "x-5"]),
         (1.5, [r"\boxed{1\frac{1}{2}}", "1 1/2", "1½", r"\boxed{3 / 2}", r"\dfrac32", "150%"], ["11/2", "1.49"]),
@@ -136,7 +148,9 @@ def test_any_fraction_is_its_value_in_each_spelling():
 
 
 def test_number_pays_nothing_for_repeating_the_question():
-    assert not misgraded("number", 42, ["6*7 = 42"], ["6*7", r"\boxed{6 \times 7}", "40 + 2"])
+    assert not misgraded(
+        "number", 42, ["6*7 = 42", "The answer is 42 (6 x 7)."], ["6*7", r"\boxed{6 \times 7}", "40 + 2"]
+    )
 
 
 def test_a_tolerance_holds_for_whole_numbers_too():
@@ -152,9 +166,17 @@ def test_a_tolerance_holds_for_whole_numbers_too():
             ["2", "1.41"],
         ),
         (r"2\pi", [r"The answer is \pi \cdot 2", r"\(2\pi\)"], ["2", r"It is not $2\pi$", r"It is $\pi$ or $2\pi$."]),
-        ("x^2+1", ["1 + x**2", "So we get x^2 + 1", "#### 1+x^2\nDone in 2 steps."], ["1", "x^2"]),
+        (
+            "x^2+1",
+            ["1 + x**2", "So we get x^2 + 1", "x x + 1\n= 1 + x^2", "#### 1+x^2\nDone in 2 steps."],
+            ["1", "x^2"],
+        ),
         ("(1, 2)", [r"\boxed{\left(1,2\right)}"], ["(2, 1)", "2"]),
-        ("1, 2", [r"\boxed{2} and \boxed{1}", r"\boxed{x = 1 \text{ or } x = 2}"], [r"\boxed{2}", "1, 2, 3"]),
+        (
+            "1, 2",
+            [r"\boxed{2} and \boxed{1}", r"\boxed{x = 1 \text{ or } x = 2}"],
+            [r"\boxed{2}", "1, 2, 3", r"\boxed{1, 2} or \boxed{1}"],
+        ),
         ("2t", ["t + t"], ["2", "2m"]),
         ("1/3", ["0.333333"], ["0.33"]),
         (r"\frac{\pi}{10^{30}}", [r"10^{-30}\pi"], [r"\frac{\pi}{10^{31}}", "0.0"]),

@@ -103,7 +103,9 @@ def test_reasoning_gym_pays_for_the_right_answer(name):
         assert env.step("<answer>no</answer>")[1] < 0.5
 
 
-@pytest.mark.parametrize("name", ["leg_counting", "spell_backward", "caesar_cipher"])
+@pytest.mark.parametrize(
+    "name", ["leg_counting", "caesar_cipher", "gsm_symbolic", "game_of_life_halting", "prime_factorization"]
+)
 def test_reasoning_gym_gives_no_credit_for_a_hedge_or_a_fragment(name):
     env = ReasoningGym(name)
     env.reset(seed=0)
