@@ -44,7 +44,7 @@ class Channels:
                 parts.text.append(body)
             elif header.strip() != self._opener and is_call(unmarked(part)):
                 parts.calls.append(unmarked(part))
-            elif body or header.strip() == self._opener:
+            elif body.strip() or header.strip() == self._opener:
                 others.append((bool(header) and _is_under(header, self._opener, self._header_ends[0]), body))
         remarks = parts.reasoning if parts.text else parts.text
         for is_reasoning, body in others:
