@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from .errors import UsageError
 
 _GAPS = " \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}'\N{RIGHT SINGLE QUOTATION MARK}"
-_NUMBER = re.compile(
-    rf"\s*([-+\N{{MINUS SIGN}}]?[$€£]?\s?)([.,]?\d(?:[\d.,{_GAPS}]*\d)?)((?:[eE][-+]?\d+)?\s?[%$€£]?)\s*"
-)
+_SIGN, _END = r"[-+\N{MINUS SIGN}]?[$€£]?\s?", r"(?:[eE][-+]?\d+)?\s?[%$€£]?"
+_NUMBER = re.compile(rf"\s*({_SIGN})([.,]?\d(?:[\d.,{_GAPS}]*\d)?)({_END})\s*")
 _DIGITS = {
     mark: re.compile(rf"(\d*|[1-9]\d{{0,2}}(?:[{group}{_GAPS}]\d{{3}})+)(?:[{mark}](\d+))?")
     for mark, group in (".,", ",.")
 }
+_LONGEST = 100
 _FRACTION = re.compile(r"\s*(?:-?\d+/\d+\s*)?")
 
 
@@ -63,6 +63,8 @@ def _is_number(cell: str) -> bool:
 
 def _plain(cell: str, mark: str) -> str | None:
     """The cell with a decimal point and no thousands marks; None if it is no number with this `mark`."""
+    if len(cell) > _LONGEST:
+        return None
     if not (parts := _NUMBER.fullmatch(cell)) or not (digits := _DIGITS[mark].fullmatch(parts[2])):
         return None
     sign = parts[1].replace("\N{MINUS SIGN}", "-")

@@ -24,7 +24,11 @@ Restore = Callable[[Any], Any]
 
 
 def is_frame(source: Any) -> bool:
-    return bool(_library(source)) and hasattr(source, "shape") and not isinstance(source, dict)
+    return _library(source) != "" and (hasattr(source, "shape") or _is_stream(source)) and not isinstance(source, dict)
+
+
+def _is_stream(source: Any) -> bool:
+    return type(source).__name__ == "IterableDataset" and source.features is not None
 
 
 def read_frame(source: Any, rules: RowRules) -> Sequence[Any]:
@@ -80,6 +84,10 @@ def _with_integers(restore: Restore, names: list[str], row: Any) -> Any:
 
 
 def _from_dataset(dataset: Any, rules: RowRules) -> Rows:
+    if _is_stream(dataset):
+        streamed = map(_struct_restorer(dataset.features.arrow_schema, decodes=False), dataset.with_format(None))
+        whole = [rules.check(row, number) for number, row in enumerate(streamed, 1)]
+        return Rows(len(whole), whole.__getitem__)
     if dataset.format["type"] == "custom":  # Its transform makes the rows.
         return Rows(len(dataset), lambda at: rules.check(dataset[at], at + 1))
     plain = dataset.with_format(None, dataset.format["columns"])

@@ -50,7 +50,7 @@ class RowRules:
         """Columns of images, which a built-in reader would pass over. The user's own code may know what they are."""
         return _IMAGES if self.columns.question else frozenset()
 
-    def check[T](self, row: T, number: int, unit: str = "row") -> T:
+    def check(self, row: Any, number: int, unit: str = "row") -> Any:
         """`row`, unless it is too large, is nested too deeply or has an image."""
         size, level = 0, [row]
         for _ in range(MAX_DEPTH + 1):

@@ -27,6 +27,7 @@ from .rows import RowRules, Rows
 _HEAD = 50
 """The lines of a table that are searched for its header."""
 _TOTALS = ("total", "totals", "grand total", "subtotal", "sum", "summe", "gesamt", "totale", "totaal", "合计", "合計")
+_LAST_TOTAL = re.compile(r"(?i:grand )?(?:Total|TOTAL)")
 _ERRORS = frozenset({"#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!", "#SPILL!", "#CALC!"})
 _NOTE = re.compile(r"(?i)(sources?|notes?|exported|generated|created|printed|(last )?updated)\b|[*#©†]")
 Record = tuple[int, list[str]]
@@ -172,8 +173,8 @@ class _Table:
                     continue
                 totals += [len(self.cells) + len(notes)] * (width > 1 and not labels.isdisjoint(cells))
             if notes or order or len(cells) != width or not _ERRORS.isdisjoint(cells):
-                for note in notes:  # More of the table follows, so they were rows.
-                    self._add(*note, order)
+                for line, note in notes:  # More of the table follows, so they were rows.
+                    self._add(line, note, order)
                 notes = []
                 self._add(number, cells, order)
             else:
@@ -211,24 +212,27 @@ class _Table:
 
     def _drop_totals(self, places: list[int], labels: set[str]) -> None:
         """A row with a label such as Total goes if its numbers add up the rows above, or if it is last and has none."""
-        dropped: list[int] = []
+        figures = {}
         for at in places:
-            row, is_last = self.cells[at], at == len(self.cells) - 1
-            rest = [column for column, cell in enumerate(row) if cell.strip() and cell not in labels]
-            if not all(any(value_of(row[column], mark) is not None for mark in ".,") for column in rest):
-                continue
-            starts = {0, *(each + 1 for each in dropped[-1:])}
-            above = [[self.cells[each] for each in range(start, at) if each not in dropped] for start in starts]
-            is_labelled = is_last and any(re.match(r"(?i:grand )?(?:Total|TOTAL)", cell) for cell in row)
-            if any(_adds_up(rows, row, column) for rows in above for column in rest) or (is_labelled and not rest):
+            rest = [(column, cell) for column, cell in enumerate(self.cells[at]) if cell.strip() and cell not in labels]
+            if all(value_of(cell, ".") is not None or value_of(cell, ",") is not None for _, cell in rest):
+                figures[at] = [(column, mark) for column, _ in rest for mark in ".,"]
+        overall = dict.fromkeys(itertools.chain.from_iterable(figures.values()), 0.0)
+        section, dropped = dict(overall), []
+        for at, row in enumerate(self.cells[: max(figures, default=-1) + 1]):
+            values = {(column, mark): value_of(row[column], mark) for column, mark in overall}
+            is_last = at in figures and at == len(self.cells) - 1 and any(map(_LAST_TOTAL.match, row))
+            adds_up = any(_is_sum(values[key], sums[key]) for key in figures.get(at, ()) for sums in (overall, section))
+            if adds_up or (is_last and not any(values[key] for key in figures[at])):
+                section = dict.fromkeys(overall, 0.0)
                 dropped.append(at)
-            elif is_labelled:
-                raise self.rules.error(
-                    self.numbers[at],
-                    self.unit,
-                    f"{', '.join(filter(None, row))} looks like a total, but is not the sum of the rows above; "
-                    "delete it, or move it up if it is a row",
-                )
+            elif is_last:
+                cause = f"{', '.join(filter(None, row))} looks like a total, but is not the sum of the rows above"
+                raise self.rules.error(self.numbers[at], self.unit, f"{cause}; delete it, or move it up if it is a row")
+            else:
+                for key, value in values.items():
+                    overall[key] += value or 0
+                    section[key] += value or 0
         for at in reversed(dropped):
             del self.cells[at], self.numbers[at]
 
@@ -246,10 +250,6 @@ class _Table:
             self.cells[at] = (*self.cells[at][:column], cell, *self.cells[at][column + 1 :])
 
 
-def _adds_up(rows: list[tuple[str, ...]], total: tuple[str, ...], column: int) -> bool:
-    for mark in ".,":
-        values = [value for row in rows if (value := value_of(row[column], mark)) is not None]
-        shown = value_of(total[column], mark)
-        if values and shown is not None and math.isclose(sum(values), shown, rel_tol=1e-4, abs_tol=0.005):
-            return True
-    return False
+def _is_sum(shown: float | None, total: float) -> bool:
+    """Up to the rounding with which a sheet shows it. Zero is also the sum of no rows, and so proves nothing."""
+    return bool(shown) and math.isclose(shown, total, rel_tol=1e-4, abs_tol=0.005)

@@ -25,10 +25,10 @@ def load_tasks(source: Any, columns: Columns = _USUAL, max_size: int = MAX_TASK_
     characters is refused.
     """
     is_file = isinstance(source, str | os.PathLike)
-    rules = RowRules(str(source) if is_file else "the list", columns, max_size)
+    rules = RowRules(str(source) if is_file else "the rows given", columns, max_size)
     rows = _read(Path(source).expanduser(), rules) if is_file else _adopt(source, rules)
     if not len(rows):
-        raise UsageError(f"{rules.name} has no rows")
+        raise UsageError(f"{source} has no rows" if is_file else "no rows were given")
     return _respelled(rows, columns)
 
 
