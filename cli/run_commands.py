@@ -5,7 +5,6 @@ import contextlib
 import functools
 import gc
 import importlib
-import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,7 +19,7 @@ from ..rl.evaluation import Evaluator, evaluator_for, load_policy
 from ..rl.observers import Printer, by_variant, headline
 from ..rl.play import Player, agent_for, check_sources
 from ..rl.registry import TRAINERS
-from ..rl.run_folder import RunFolder, fresh_folder, new_folder, require_unused
+from ..rl.run_folder import EVALUATIONS, RunFolder, append_line, fresh_folder, new_folder, require_unused
 from ..rl.saved_runs import is_run, numbered, step_of
 from .display import counted, say, show_endings, show_game, show_typical_game
 from .flags import Values
@@ -118,7 +117,7 @@ def evaluate(settings: Values, flags: Values) -> None:
         _say_what_is_measured(evaluator, settings, flags)
         watch = functools.partial(counted, total=evaluator.groups * config.eval.group_size)
         results = evaluator.run(agent, heads, folder=folder, watch=watch)
-        (folder / "evaluations.jsonl").write_text(json.dumps({"step": 0, **results}) + "\n")
+        append_line(folder / EVALUATIONS, {"step": 0, **results})
     _finish(by_variant(results), evaluator.summary)
 
 
@@ -170,6 +169,7 @@ def _started(config: RolloutConfig, agent: Any, label: str) -> Iterator[Path]:
 
 
 def _finish(variants: dict[str, dict[str, float]], summary: Summary) -> None:
+    summary.require_a_turn()
     for variant, results in variants.items():
         sizes = [
             f"{key.split('/')[0]} {results[key]:.1f}" for key in ("turns/mean", "tokens/sampled") if key in results

@@ -19,7 +19,8 @@ from ..envs import UsageError, to_json
 from ..envs.redaction import hide_in_json
 from .episode import Episode, Turn
 
-FORMAT = 1
+FORMAT = 2
+READABLE = (1, FORMAT)
 _LINE_START = b'{"format":'
 _FEW_CHOICES = 16
 _EPISODE_KEYS, _TURN_KEYS = ([field.name for field in fields(kind)] for kind in (Episode, Turn))
@@ -62,7 +63,7 @@ def _sequence_record(sequence: TokenSequence) -> dict[str, Any]:
     return {
         "tokens": sequence.tokens,
         "mask": sequence.mask,
-        "logprobs": [logprob or 0 for logprob in sequence.logprobs],
+        "logprobs": [None if math.isnan(logprob) else logprob or 0 for logprob in sequence.logprobs],
         "turns": sequence.turns,
         "legal": [{"at": at, "tokens": legal} for legal, at in places.items()],
     } | ({"decisions": list(map(asdict, sequence.decisions))} if sequence.decisions else {})
@@ -75,12 +76,15 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
 
 def from_record(record: Any) -> Episode:
     """The episode of a parsed line. Anything else raises a `ValueError` that names the fault."""
-    if not isinstance(record, dict) or record.get("format") != FORMAT:
+    if not isinstance(record, dict) or record.get("format") not in READABLE:
         found = repr(record.get("format"))[:40] if isinstance(record, dict) else None
-        raise ValueError(f"its format is {found}, and this turngym reads format {FORMAT}")
+        raise ValueError(f"its format is {found}, and this turngym reads formats 1 to {FORMAT}")
     try:
         episode: Episode = _adapter(Episode).validate_python(record | {"sequences": []})
         episode.sequences = list(map(_read_sequence, record["sequences"]))
+        if record["format"] == 1 and not any(each.legal or any(each.logprobs) for each in episode.sequences):
+            for each in episode.sequences:  # That format has 0 for a log-prob that is not known.
+                each.logprobs = [math.nan if sampled else 0.0 for sampled in each.mask]
         offered = episode.info.get("choices")
         for turn, stored in zip(episode.turns, record["turns"], strict=True):
             offered = turn.info.setdefault("choices", offered) if "same_choices" in stored else turn.info.get("choices")
@@ -95,6 +99,8 @@ def from_record(record: Any) -> Episode:
 
 
 def _read_sequence(stored: Any) -> TokenSequence:
+    if isinstance(stored, dict) and type(logprobs := stored.get("logprobs")) is list and None in logprobs:
+        stored = stored | {"logprobs": [math.nan if each is None else each for each in logprobs]}
     sequence: TokenSequence = _adapter(TokenSequence).validate_python(stored | {"legal": {}})
     tokens, mask = sequence.tokens, sequence.mask
     if "turns" not in stored:  # each run of sampled tokens is then a turn

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import json
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -20,7 +19,7 @@ from .config import TrainConfig
 from .evaluation import evaluate
 from .masters import Masters
 from .play import Player, TextFunction, agent_for
-from .run_folder import RunFolder, step_of
+from .run_folder import RunFolder, append_line, step_of
 from .scale_config import check_scale
 from .weights import prepare
 
@@ -73,8 +72,7 @@ def bench(config: TrainConfig, log_fn: Log | None = None, **hooks: TextFunction)
     for checkpoint in checkpoints:
         if checkpoint.exists():  # A trainer that is still running prunes them.
             results.append({"step": step_of(checkpoint), **evaluate(config, model=str(checkpoint), **hooks)})
-            with open(checkpoint.parents[1] / "bench.jsonl", "a") as file:
-                file.write(json.dumps(results[-1]) + "\n")
+            append_line(checkpoint.parents[1] / "bench.jsonl", results[-1])
             if log_fn:
                 log_fn(results[-1])
             gc.collect()  # The next model needs this one's memory.

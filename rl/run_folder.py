@@ -68,7 +68,7 @@ class RunFolder:
         """The mean reward of each step that was evaluated; that of the best variant, if there are several."""
         lines = self.lines(EVALUATIONS)
         rewards = [(line["step"], line[key]) for line in lines for key in line if key.split("@")[0] == "reward/mean"]
-        return dict(sorted(rewards))
+        return dict(sorted(pair for pair in rewards if pair[1] is not None))
 
     def best_checkpoint(self) -> Path | None:
         """The one that was evaluated best, and of equals the newest."""
@@ -102,12 +102,7 @@ class RunFolder:
         return [line for line in lines if isinstance(line, dict) and "step" in line]
 
     def append(self, name: str, line: dict[str, Any]) -> None:
-        # JSON has no NaN or infinity, and strict readers refuse a file that holds them.
-        line = {
-            key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in line.items()
-        }
-        with open(self.path / name, "a") as file:
-            file.write(json.dumps(line) + "\n")
+        append_line(self.path / name, line)
 
     @contextlib.contextmanager
     def opened(self, step: int) -> Iterator[None]:
@@ -188,6 +183,15 @@ class RunFolder:
 
     def _logs(self, folder: str) -> list[Path]:
         return numbered(self.path, folder, ".jsonl")
+
+
+def append_line(file: Path, line: Mapping[str, Any]) -> None:
+    # JSON has no NaN or infinity, and strict readers refuse a file that holds them.
+    line = {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in line.items()
+    }
+    with file.open("a") as lines:
+        lines.write(json.dumps(line) + "\n")
 
 
 def new_folder(label: str) -> Path:

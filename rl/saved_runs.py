@@ -59,17 +59,6 @@ def step_of(path: Path) -> int:
     return int(path.stem.split("-")[1])
 
 
-def require_same_split(run: Any, rows: int, holdout: float) -> None:
-    """Which rows a run plays, and which it holds out, follows from their number. So that must not change."""
-    record = record_of(run)
-    before = record.get("rows"), record.get("settings", {}).get("eval.holdout")
-    if before[0] is not None and before != (rows, holdout):
-        raise UsageError(
-            f"{run} holds a run on {before[0]:,} tasks with eval.holdout {before[1]:g}, not {rows:,} with {holdout:g}, "
-            "so rows that it trained on would pass for held out; a row can be mended, but none added or removed"
-        )
-
-
 def record_of(run: Any) -> dict[str, Any]:
     """What a folder's run.json says, if it has one."""
     return read_json(Path(run).expanduser() / "run.json") if is_run(run) else {}

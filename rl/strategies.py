@@ -18,9 +18,11 @@ import torch
 
 from ..agents import TokenSequence
 from ..envs import EnvError, UsageError, plain_json
-from ..interactions import Episode, Turn
+from ..interactions import Episode, Turn, settled
+from ..interactions.endings import teaches
+from ..interactions.episode import group_of
 from ..interactions.files import from_record
-from .batch import Batch, group_of
+from .batch import Batch
 from .data import Dataset, parts_of
 from .pushes import Push, Pushes
 from .registry import register_sample_strategy
@@ -80,13 +82,13 @@ class SampleStrategy:
         return self.config.groups * (1 if self.data.schema == "dpo" else self.config.group_size)
 
     def experience(self, step: int) -> list[Episode]:
-        """Episodes to learn from, none of them failed: a round of play, and any that were pushed since the last."""
-        pushed = [episode for push in self.pushes.held for episode in push.rows if not episode.failed]
+        """Episodes to learn from, with their settled rewards: a round of play, and any pushed since the last."""
+        pushed = [episode for push in self.pushes.held for episode in push.rows if teaches(episode)]
         self.pushes.held = []
         if not pushed:
             self.trainer.rounds.require_game()
         played = self.trainer.play(step) if self.trainer.rounds.ready else []
-        return [episode for episode in played if not episode.failed] + pushed
+        return settled(played + pushed)
 
     def push(self, data: Any) -> None:
         """Add rows to the data or, for an algorithm that plays, episodes to the next step."""
@@ -151,7 +153,7 @@ class Remax(SampleStrategy):
     """A round of play, and one greedy episode of each task as its baseline."""
 
     def batch(self, step: int) -> Batch:
-        greedy = {group_of(each): each.reward for each in self.trainer.preview(step) if not each.failed}
+        greedy = {group_of(each): each.reward for each in settled(self.trainer.preview(step))}
         episodes = [episode for episode in self.experience(step) if group_of(episode) in greedy]
         if not episodes:
             raise EnvError(f"no task of step {step} has both a greedy episode and a sampled one")
@@ -168,7 +170,8 @@ class Rft(SampleStrategy):
         settings = self.config.algorithm
         phase = (step - settings.sft_warmup_steps - 1) % settings.n_improve_steps
         if phase == 0:
-            self.state["pool"] = self.state.get("pool", []) + [_packed(each) for each in self.experience(step)]
+            fresh = [_packed(each) for each in self.experience(step) if not each.crashed]
+            self.state["pool"] = self.state.get("pool", []) + fresh
         quantile = np.interp(
             phase / settings.n_improve_steps, (0, 1), (settings.start_percentile, settings.end_percentile)
         )

@@ -232,7 +232,7 @@ class _Reporter(Observer):
 
     def _hear(self, stats: dict[str, float]) -> None:
         self.seen |= stats.keys()
-        if self.metric in stats and stats["step"]:
+        if math.isfinite(stats.get(self.metric, math.nan)) and stats["step"]:
             self.report({"score": stats[self.metric], "step": stats["step"]})
 
 

@@ -287,7 +287,8 @@ class Trainer:
             "scale": self.rounds.describe(),
             "env": config.env is not None and self.player.pool.name,
             "tasks": self.player.describe_tasks(),
-            "data": len(self.strategy.data) and f"{len(self.strategy.data):,} rows",
+            "data": self.strategy.data.describe(),
+            "warm-up": self.strategy.warmup.describe(),
             "algorithm": f"{config.algorithm.name}, {config.steps} steps of {work}, lr {config.optimizer.lr:g}",
             "output": f"{self.folder.path}{resuming}",
         }

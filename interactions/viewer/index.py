@@ -14,7 +14,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from ...envs.redaction import scrub
-from ..files import FORMAT
+from ..files import READABLE
 
 FILE = ".view-index-1.sqlite"
 """The number is that of the schema."""
@@ -175,7 +175,7 @@ def _entry(line: bytes) -> tuple[int, int, str, float | None, str, bytes] | None
         try:
             record = json.loads(text)
             step, group, reward = int(record["step"]), int(record["group"]), record["reward"]
-            if record["format"] != FORMAT or max(abs(step), abs(group)) > _MOST:
+            if record["format"] not in READABLE or max(abs(step), abs(group)) > _MOST:
                 return None
             said = [record["id"], record.get("error"), *(turn.get("reasoning") for turn in record["turns"])]
             for message in record["messages"]:

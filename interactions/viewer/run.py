@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -88,7 +89,7 @@ class Run:
         decode = _decoder(kept) if (episode.tokenizer or "").isalnum() and self._holds(kept) else None
         return [
             {key: getattr(sequence, key) for key in ("tokens", "mask", "turns")}
-            | {"logprobs": [logprob and round(max(-1e4, logprob), 5) for logprob in sequence.logprobs]}
+            | {"logprobs": list(map(_rounded, sequence.logprobs))}
             | {"legal": {at: len(legal) for at, legal in sequence.legal.items()}}
             | {"texts": decode and _spell(decode, tuple(sequence.tokens))}
             for sequence in episode.sequences
@@ -142,6 +143,10 @@ def open_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Run]:
 
 def _parse(line: bytes) -> Any:
     return json.loads(line, parse_constant=str)  # A browser refuses NaN in JSON.
+
+
+def _rounded(logprob: float) -> float | None:
+    return None if math.isnan(logprob) else logprob and round(max(-1e4, logprob), 5)
 
 
 def _row(episode: Episode, file: str, line: int) -> dict[str, Any]:

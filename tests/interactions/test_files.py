@@ -102,7 +102,7 @@ def test_a_writer_drops_no_last_line_but_an_unfinished_one_of_its_own(episode, t
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda line: line.replace('"format":1', '"format":2'), "its format is 2"),
+        (lambda line: line.replace('"format":2', '"format":3'), "its format is 3"),
         (lambda line: line.replace('"reward":3.0', '"reward":"high"'), "reward"),
         (lambda line: line.replace('"reward":3.0', '"reward":NaN'), "reward"),
         (lambda line: line.replace('"end":"terminated"', '"end":"over"'), "end"),

@@ -93,20 +93,22 @@ async function tokensView(runs, query) {
   const shade = (probability) => `--surprise: ${(1 - probability).toFixed(3)}`;
 
   function sequenceCard({ tokens, texts, mask, logprobs, turns, legal }, place) {
+    const known = (at) => mask[at] && logprobs[at] != null;
+    const probability = (at) => (known(at) ? number(Math.exp(logprobs[at])) : "unknown");
     const describe = (at) =>
       [
         `position ${at}`,
         `id ${tokens[at]}`,
         texts && JSON.stringify(texts[at]),
         turns[at] >= 0 && `turn ${turns[at] + 1}`,
-        mask[at] ? `probability ${number(Math.exp(logprobs[at]))}` : turns[at] >= 0 ? "forced" : "fed",
-        mask[at] && `log ${number(logprobs[at])}`,
+        mask[at] ? `probability ${probability(at)}` : turns[at] >= 0 ? "forced" : "fed",
+        known(at) && `log ${number(logprobs[at])}`,
         legal[at] && `of ${legal[at]} legal tokens`,
       ].filter(Boolean).join(" · ");
     const token = (id, at) => {
       const text = texts ? texts[at].replaceAll("\r", "\\r") : `${id} `;
       const kind = mask[at] ? "sampled" : turns[at] >= 0 ? "forced" : "fed";
-      const style = mask[at] ? shade(Math.exp(logprobs[at])) : "";
+      const style = known(at) ? shade(Math.exp(logprobs[at])) : "";
       return h(`span.${kind}`, { at, style }, text.replaceAll("\n", "↵\n"));
     };
     const onmouseover = ({ target }) => target.at != null && inspector.replaceChildren(printable(describe(target.at)));
