@@ -13,7 +13,6 @@ from ..envs import EnvPool, Isolation, UsageError, load_tasks
 from ..envs.mixture import shared_columns
 from .background import iterate, rare_collections, wait_for
 from .config import InteractionConfig
-from .endings import teaches
 from .episode import Episode, in_order
 from .files import EpisodeWriter, claim_step, step_file
 from .judging import Judge
@@ -108,9 +107,10 @@ class InteractionManager:
             for pool in pools:
                 stack.enter_context(pool)
             wait_for(self._run(map(play, range(len(episodes))), len(episodes), step))
-        if lost := [episode for episode in episodes if not (teaches(episode) and episode.sequences)]:
+        if lost := [episode for episode in episodes if episode.failed or not episode.sequences]:
             cause = lost[0].error or f"it ended as {lost[0].end}, with no tokens"
-            warnings.warn(f"{len(lost)} of {len(episodes)} episodes have no row. The first: {cause}", stacklevel=2)
+            how_many = f"{len(lost)} of {len(episodes)} episodes"
+            warnings.warn(f"{how_many} failed or have no tokens. The first: {cause}", stacklevel=2)
         return self.collate(episodes)
 
     async def _rollout(

@@ -105,7 +105,7 @@ class Summary:
         scopes = {"mean": self._tallies}
         if len(self._tallies) > 1:
             scopes |= {f"env/{env}": {env: tally} for env, tally in self._tallies.items()}
-        found = {}
+        found: dict[str, float] = {}
         for scope, tallies in scopes.items() if self._means else ():
             count = sum(tally.episodes for tally in tallies.values())
             found[f"reward/{scope}"] = sum(self.reward_of(*each) for each in tallies.items()) / count

@@ -99,11 +99,11 @@ def test_run_agent_loop_plays_one_turn_from_token_ids():
     torch.testing.assert_close(score(agent, data), data.batch["rollout_logprobs"], atol=1e-4, rtol=0)
 
 
-def test_run_agent_loop_warns_of_episodes_that_have_no_row():
+def test_run_agent_loop_warns_of_a_crash_and_gives_it_the_lowest_reward():
     manager = InteractionManager(speaker(["raise"]))
-    with pytest.warns(UserWarning, match=r"(?s)1 of 2 episodes have no row.*boom"):
+    with pytest.warns(UserWarning, match=r"(?s)1 of 2 episodes failed.*boom"):
         data = manager.run_agent_loop(InteractionDataProto(no_tensor_batch={"envs": [Echo(), Chatter()]}))
-    assert data.batch["episode_index"].tolist() == [1]
+    assert data.batch["token_rewards"].sum(1).tolist() == [-2, 3]
 
 
 @pytest.mark.parametrize(

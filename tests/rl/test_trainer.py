@@ -159,20 +159,23 @@ class Flaky(Wordy):
         if result[2] and action in self.when:
             if self.failure == "raise":
                 raise RuntimeError("the board fell over")
+            if self.failure == "outage":
+                raise EnvError("the server is gone")
             return "", self.failure, True, False, {}
         return result
 
 
-@pytest.mark.parametrize("failure", ["raise", None, math.nan])
-def test_a_failed_episode_is_recorded_and_left_out_of_its_group(tmp_path, failure):
+@pytest.mark.parametrize("failure", ["outage", "raise", None, math.nan])
+def test_a_failure_is_recorded_and_only_an_outage_is_left_out_of_its_group(tmp_path, failure):
     (stats,), seen = watch(tmp_path, env=Flaky, env_args={"failure": failure, "when": ["red"]}, groups=1, group_size=24)
     episodes = list(read_episodes(tmp_path))
-    paid = torch.tensor([episode.reward for episode in episodes if not episode.failed])
+    paid = [episode.reward for episode in episodes if not episode.failed]
     assert len(episodes) == 24 and stats["end/error"] == 24 - len(paid) > 0
-    assert stats["reward/mean"] == pytest.approx(paid.mean().item())
-    ((_, batch),) = seen
+    assert stats["reward/mean"] == pytest.approx(sum(paid) / 24)
+    crashes = [-2 * (max(paid) - min(paid))] * (24 - len(paid)) * (failure != "outage")
+    rewards, ((_, batch),) = torch.tensor(paid + crashes), seen
     torch.testing.assert_close(
-        batch.advantages[:, 0].sort().values, ((paid - paid.mean()) / (paid.std() + 1e-6)).sort().values
+        batch.advantages[:, 0].sort().values, ((rewards - rewards.mean()) / (rewards.std() + 1e-6)).sort().values
     )
 
 
