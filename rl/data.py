@@ -8,7 +8,7 @@ import functools
 import json
 import os
 import random
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,6 +36,7 @@ class _Row(NamedTuple):
     at: int
     reward: float | None
     """None for a failed episode."""
+    is_held_out: bool
     env: str | None = None
     """With `success`, what an episode records."""
     success: bool | None = None
@@ -44,15 +45,26 @@ class _Row(NamedTuple):
 
 
 class Dataset:
-    """An endless stream of rows, in a new order on each pass. `schema` is that of an algorithm."""
+    """An endless stream of rows, in a new order on each pass. `schema` is that of an algorithm.
 
-    def __init__(self, source: Any, schema: str, seed: int) -> None:
-        self.schema, self.seed = schema, seed
+    `holds_out` tells the tasks and questions that must not be taught. With `as_recorded`, episodes are not chosen by
+    success and keep their rewards: a run that began so must go on with the same stream.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        schema: str,
+        seed: int,
+        holds_out: Callable[[Any], bool] | None = None,
+        as_recorded: bool = False,
+    ) -> None:
+        self.schema, self.seed, self._holds_out, self._as_recorded = schema, seed, holds_out, as_recorded
         self._all: list[_Row] = []
         self._rows: list[_Row] = []
         """Those that are learned from."""
         self._untried: list[_Row] = []
-        self._scale = (0.0, 1.0)
+        self._left_out, self._scale = "", (0.0, 1.0)
         if source is not None:
             self.extend(source)
 
@@ -69,21 +81,17 @@ class Dataset:
                 except (KeyError, TypeError, ValueError) as error:
                     cause = f"it has no {error}, only {[*given]}" if isinstance(error, KeyError) else error
                     raise UsageError(f"{name}, row {at + 1}: {cause}. A row is {SHAPES[self.schema]}") from None
-                row = _Row(name, rows, at, examples[0].reward)
-                if played := examples[0].episode:
-                    is_scored = self.schema == "scored" and played.turns and teaches(played)
-                    row = _Row(*row[:4], played.env, played.success, _outcome(played) if is_scored else None)
-                every.append(row)
+                every.append(row := self._row(name, rows, at, examples[0]))
                 for dialogue in (each for example in examples for each in example.dialogues):
                     for exchange in exchanges(dialogue.messages):
-                        kinds.setdefault(
-                            (exchange, bool(dialogue.tools), row.reward is None, row.success), (id(rows), at)
-                        )
-        if not (kept := self._worth_learning(every)):
+                        kind = exchange, bool(dialogue.tools), row.reward is None, row.success, row.is_held_out
+                        kinds.setdefault(kind, (id(rows), at))
+        kept, left_out = self._worth_learning(every)
+        if not kept:
             way_on = ". To learn from episodes however they went, give their `messages` as rows"
-            cause = f"turngym {_left_out(every, 0)}{way_on}" if every else "it is empty"
+            cause = f"turngym {left_out}{way_on}" if every else "it is empty"
             raise UsageError(f"{_name(source)} has nothing to learn from: {cause}")
-        self._all, self._rows = every, kept
+        self._all, self._rows, self._left_out = every, kept, left_out
         first_of_a_kind = set(kinds.values())
         self._untried += [row for row in kept if (id(row.rows), row.at) in first_of_a_kind]
         if self.schema == "scored":
@@ -93,20 +101,41 @@ class Dataset:
                 float(np.std(rewards, ddof=1)) if min(rewards) < max(rewards) else 1.0,
             )
 
-    def _worth_learning(self, rows: list[_Row]) -> list[_Row]:
-        """Of an environment that reports success, imitation takes only the episodes that succeeded.
+    def _worth_learning(self, rows: list[_Row]) -> tuple[list[_Row], str]:
+        """The rows to learn from, and a phrase that counts the others.
 
-        Where rewards are learned from, a bad ending gets the reward that it would in play, and so a crash is kept.
+        Of an environment that reports success, imitation takes only the episodes that succeeded. Where rewards are
+        learned from, a bad ending gets the reward that it would in play, and so a crash is kept.
         """
         rewards = (episode.reward for episode in settled([row.outcome for row in rows if row.outcome]))
         rows = [row._replace(reward=next(rewards)) if row.outcome else row for row in rows]
-        judged = {row.env for row in rows if row.success is not None} if self.schema == "sft" else ()
-        return [row for row in rows if row.reward is not None and (row.success or row.env not in judged)]
+        whole = [row for row in rows if row.reward is not None]
+        imitates = self.schema == "sft" and not self._as_recorded
+        judged = {row.env for row in rows if row.success is not None} if imitates else ()
+        good = [row for row in whole if row.success or row.env not in judged]
+        # Evaluating on all the training rows is a choice, and not a leak.
+        kept = [row for row in good if not row.is_held_out] or good
+        counts = [
+            (len(whole) - len(good), "episode", "that did not succeed"),
+            (len(rows) - len(whole), "episode", "that failed"),
+            (len(good) - len(kept), "row", "with a held-out question"),
+        ]
+        found = [f"{count:,} {noun}{'s' * (count > 1)} {why}" for count, noun, why in counts if count]
+        return kept, f"left out {' and '.join(found)}" if found else ""
 
     def describe(self) -> str:
-        """How many rows are learned from, and how many episodes are left out. Empty if there is no data."""
-        left_out = _left_out(self._all, len(self))
-        return f"{len(self):,} rows{'; ' * bool(left_out)}{left_out}" if self._all else ""
+        """How many rows are learned from, and how many are left out. Empty if there is no data."""
+        return (
+            "; ".join(filter(None, [f"{len(self):,} row{'s' * (len(self) > 1)}", self._left_out])) if self._all else ""
+        )
+
+    def _row(self, name: str, rows: Sequence[Any], at: int, example: Example) -> _Row:
+        is_held_out = self._holds_out and (asked := example.question) is not None and self._holds_out(asked)
+        row = _Row(name, rows, at, example.reward, bool(is_held_out))
+        if not (played := example.episode):
+            return row
+        is_scored = self.schema == "scored" and played.turns and teaches(played) and not self._as_recorded
+        return row._replace(env=played.env, success=played.success, outcome=_outcome(played) if is_scored else None)
 
     def read(self, start: int, count: int, agent: Any, limit: int) -> tuple[list[Episode], int]:
         """`count` rows from place `start` in the stream, and how many were dropped for exceeding `limit` tokens.
@@ -166,13 +195,6 @@ def _sequences(example: Example, agent: Any) -> list[TokenSequence]:
             sequences.append(replace(sequence, turns=[turn + before * (turn >= 0) for turn in sequence.turns]))
         before += len(dialogue.learned)
     return sequences
-
-
-def _left_out(rows: list[_Row], kept: int) -> str:
-    failed = sum(row.reward is None and not row.outcome for row in rows)
-    counts = {"did not succeed": len(rows) - kept - failed, "failed": failed}
-    found = [f"{count:,} episode{'s' * (count > 1)} that {what}" for what, count in counts.items() if count]
-    return f"left out {' and '.join(found)}" if found else ""
 
 
 @functools.lru_cache(maxsize=4)

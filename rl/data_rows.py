@@ -50,6 +50,13 @@ class Example:
     """Where the row was an episode, whose tokens are used as they were sampled if the tokenizer is the same."""
     reward: float | None = 0.0
 
+    @property
+    def question(self) -> Any:
+        """An episode's task, or else the user's first message, if there is one."""
+        if self.episode and self.episode.task is not None:
+            return self.episode.task
+        return next((m["content"] for each in self.dialogues for m in each.messages if m["role"] == "user"), None)
+
 
 def examples_of(row: Any, schema: str) -> list[Example]:
     """A row's example, or the two of a pair. A row of no known shape raises a built-in error that says why."""

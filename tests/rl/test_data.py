@@ -206,3 +206,15 @@ def test_rows_that_are_refused_add_nothing():
     with pytest.raises(UsageError, match="row 2"):
         data.extend([["c", "d"], {"prompt": "e"}])
     assert len(data) == 1
+
+
+def test_a_row_that_asks_a_held_out_question_is_left_out_unless_all_do(agent):
+    rows = [["held", "a"], ["free", "b"], episode("c", task="held")]
+    data = Dataset(rows, "sft", 0, "held".__eq__)
+    assert data.describe() == "1 row; left out 2 rows with a held-out question"
+    assert data.read(0, 1, agent, 4096)[0][0].messages[0] == user("free")
+    assert len(Dataset(rows[::2], "sft", 0, "held".__eq__)) == 2
+
+
+def test_a_run_that_began_on_every_episode_can_go_on_with_them():
+    assert len(Dataset([episode("won", True), episode("lost", False)], "sft", 0, as_recorded=True)) == 2
