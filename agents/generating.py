@@ -1,8 +1,9 @@
 """Sampling through an object with MemGen's `generate(input_ids, attention_mask, generation_config)`.
 
-It returns the prompt with its continuation, and no log-probs, so its episodes record 0 for them.
+It returns the prompt with its continuation, and no log-probs, so its episodes record NaN for them.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -41,5 +42,5 @@ class GenerateStepper:
         for draft, reply in zip(drafts, output[:, ids.shape[1] :].tolist(), strict=True):
             for token in reply:
                 if not draft.stop:
-                    draft.accept(token, 0.0)
+                    draft.accept(token, math.nan)
             draft.stop = draft.stop or "length"

@@ -33,7 +33,7 @@ class TokenSequence:
     mask: list[int] = field(default_factory=list)
     """1 exactly on sampled tokens."""
     logprobs: list[float] = field(default_factory=list)
-    """Of the distribution sampled; 0 where the mask is 0."""
+    """Of the distribution sampled; 0 where the mask is 0, and NaN where the sampler gave none."""
     turns: list[int] = field(default_factory=list)
     """The turn whose reply a token belongs to; -1 outside replies."""
     legal: dict[int, tuple[int, ...]] = field(default_factory=dict)
