@@ -5,10 +5,11 @@ safe for text that a model plays or trains on. `scrub` is for errors, and also t
 """
 
 import json
+import operator
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
@@ -17,6 +18,7 @@ ROW_KEYS = frozenset({"tasks", "eval_tasks", "data", "sft_warmup_dataset"})
 """The settings that hold rows. A column of those is data, whatever its name."""
 VARIABLE = re.compile(r"\$\{env:(\w+)\}")
 
+_MOST_ITEMS, _MOST_LEVELS = 1000, 16
 _ALWAYS = (
     r"(?:pass(?:word|wd|phrase)|api[_-]?keys?|(?:access|secret|private|subscription)[_-]?key|authorization"
     r"|(?:access|auth|api|bearer|refresh|hf)[_-]?token|(?:client|api|app)[_-]?secret)"
@@ -92,7 +94,7 @@ _known = _Known()
 def remember(settings: Any) -> None:
     """Learn the secrets in settings, or in arguments, and in the environment variables as they are now."""
     _known.read_variables()
-    _mapped(settings, _learn)
+    mapped(settings, _learn)
 
 
 def hide(value: Any) -> Any:
@@ -130,18 +132,39 @@ def concealed(settings: Any) -> Any:
             return HIDDEN
         return _without_forms(hide(value)) if isinstance(value, str) else value
 
-    return _mapped(settings, conceal)
+    return mapped(settings, conceal)
 
 
-def _mapped(value: Any, change: Callable[[str, Any], Any], key: str = "") -> Any:
-    """Settings with `change(key, value)` for each value. The items of a list have the list's key."""
-    if isinstance(value, Mapping):
-        return {name: _mapped(item, change, str(name)) for name, item in value.items()}
-    if type(value) in (list, tuple) and key not in ROW_KEYS:
-        # In a command, a flag names the word after it.
-        flags = [item if isinstance(item, str) and re.fullmatch(r"--[\w.-]+", item) else key for item in value]
-        return [_mapped(item, change, name) for name, item in zip([key, *flags], value, strict=False)]
-    return change(key, value)
+def mapped(settings: Any, change: Callable[[str, Any], Any]) -> Any:
+    """Settings with `change(key, value)` for each value. The items of a list have the list's key.
+
+    A list or table in which nothing changes stays the same object, as its owner may go on using it. Rows, and what is
+    too large or too deep to be settings, such as a corpus or a graph, are passed over.
+    """
+    done: dict[tuple[int, str], Any] = {}
+
+    def visit(key: str, value: Any, levels: int) -> Any:
+        if not isinstance(value, dict) and type(value) not in (list, tuple):
+            return change(key, value)
+        if not levels or len(value) > _MOST_ITEMS or (key in ROW_KEYS and not isinstance(value, dict)):
+            return value
+        if (place := (id(value), key)) not in done:
+            done[place] = value  # What a cycle leads back to.
+            items = list(value.values()) if isinstance(value, dict) else value
+            new = [visit(name, item, levels - 1) for name, item in zip(_keys(key, value), items, strict=True)]
+            if any(map(operator.is_not, new, items)):
+                done[place] = dict(zip(value, new, strict=True)) if isinstance(value, dict) else type(value)(new)
+        return done[place]
+
+    return visit("", settings, _MOST_LEVELS)
+
+
+def _keys(key: str, value: Any) -> list[str]:
+    """The key of each item. In a command, a flag names the word after it."""
+    if isinstance(value, dict):
+        return list(map(str, value))
+    flags = [item if isinstance(item, str) and re.fullmatch(r"--[\w.-]+", item) else key for item in value]
+    return [key, *flags][:-1]
 
 
 def _is_secret(key: str, value: Any) -> bool:
@@ -159,7 +182,7 @@ def _names_variable(key: str) -> bool:
     return key.replace("-", "_").endswith(("key_env", "token_env", "password_env", "secret_env"))
 
 
-def _learn(key: str, value: Any) -> None:
+def _learn(key: str, value: Any) -> Any:
     if _is_secret(key, value):
         _known.add(str(value))
     if isinstance(value, str):
@@ -168,6 +191,7 @@ def _learn(key: str, value: Any) -> None:
         for held in filter(None, map(os.environ.get, named)):
             if _names_variable(key) or _IS_ALWAYS.search(key) or _is_random(held.strip()):
                 _known.add(held)
+    return value
 
 
 def _learn_forms(text: str) -> None:

@@ -5,25 +5,17 @@ import re
 from typing import Any
 
 from .errors import UsageError
-from .redaction import VARIABLE, remember
+from .redaction import VARIABLE, mapped, remember
 
 
 def with_variables(settings: Any) -> Any:
     """`settings` with the value of each variable that its strings name. Their secrets are hidden from then on."""
     remember(settings)
-    return _filled(settings)
+    return mapped(settings, _filled)
 
 
-def _filled(value: Any) -> Any:
-    if isinstance(value, str):
-        return VARIABLE.sub(_value, value) if "${env:" in value else value
-    if type(value) not in (dict, list, tuple):
-        return value
-    items = list(value.values()) if isinstance(value, dict) else value
-    filled = list(map(_filled, items))
-    if all(new is old for new, old in zip(filled, items, strict=True)):
-        return value  # An argument may be a list that its owner goes on using.
-    return dict(zip(value, filled, strict=True)) if isinstance(value, dict) else type(value)(filled)
+def _filled(key: str, value: Any) -> Any:
+    return VARIABLE.sub(_value, value) if isinstance(value, str) and VARIABLE.search(value) else value
 
 
 def _value(match: re.Match[str]) -> str:

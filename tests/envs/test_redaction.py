@@ -118,3 +118,13 @@ def test_a_setting_can_name_a_variable(monkeypatch):
     assert hide("Qw7rTy81uI is very_hard") == "[hidden] is very_hard"
     with pytest.raises(UsageError, match="NOT_THERE, which is not set"):
         with_variables({"key": "${env:NOT_THERE}"})
+
+
+def test_arguments_of_any_shape_pass_unchanged():
+    rooms, deep = [{} for _ in range(30)], ()
+    for room in rooms:
+        room["doors"] = rooms[:]
+    for _ in range(5000):
+        deep = (deep,)
+    arguments = {"rooms": rooms, "deep": deep, 3: None, "empty": []}
+    assert with_variables(arguments) is arguments
