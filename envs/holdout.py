@@ -104,6 +104,16 @@ def new_split(sets: Sequence[TaskSet], inherited: Split | None = None) -> Split:
         # Evaluating on all the training rows is a choice, and not a leak.
         if each.trains and _among(each.questions, held).all():
             held = np.setdiff1d(held, each.questions)
+    return _split_of(sets, held)
+
+
+def recovered_split(sets: Sequence[TaskSet], played: Sequence[Any], evaluated: Sequence[Any]) -> Split:
+    """For a run that recorded no split: the questions that it has `evaluated` on, and never `played` in training."""
+    unseen = [np.setdiff1d(_identities(evaluated, each.question), _identities(played, each.question)) for each in sets]
+    return _split_of(sets, np.unique(np.concatenate(unseen)))
+
+
+def _split_of(sets: Sequence[TaskSet], held: np.ndarray) -> Split:
     drawn = any(each.named is None and _among(each.questions, held).any() for each in sets)
     columns = {each.name: [*each.question] for each in sets}
     return Split([f"{question:016x}" for question in held.tolist()], columns, drawn)
@@ -129,9 +139,7 @@ def divide(sets: Sequence[TaskSet], split: Split, played: Callable[[], Iterable[
             each.evaluate_on(each.named, np.concatenate([trained, moved]))
 
 
-def divide_by_place(
-    sets: Sequence[TaskSet], played: Callable[[], Iterable[Any]], evaluated: Iterable[Any] = ()
-) -> None:
+def divide_by_place(sets: Sequence[TaskSet], played: Callable[[], Iterable[Any]], evaluated: Iterable[Any]) -> None:
     """The split of a run that recorded none, which drew row numbers. `evaluated` is tasks that it has evaluated on."""
     trained, meant = _NONE, []
     for each in sets:

@@ -95,9 +95,6 @@ class Player:
         self.tasks, other.sets = self.tasks and own.training, self.sets
         return other
 
-    def hold_out(self) -> Sequence[Any] | None:
-        return self.split_off().tasks
-
     @property
     def can_evaluate(self) -> bool:
         """Whether rows are held out, wherever an environment plays rows."""

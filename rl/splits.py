@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ..envs import UsageError
-from ..envs.holdout import Split, TaskSet, divide, divide_by_place, new_split
+from ..envs.holdout import Split, TaskSet, divide, divide_by_place, new_split, recovered_split
 from ..interactions import read_episodes
-from .saved_runs import checkpoints_in, is_run, record_of
+from .saved_runs import checkpoints_in, is_run, numbered, record_of
 
 
 def split_tasks(sets: Sequence[TaskSet], run: Any, model: Any, trains: bool) -> Split | None:
@@ -24,12 +24,23 @@ def split_tasks(sets: Sequence[TaskSet], run: Any, model: Any, trains: bool) -> 
             each.trains = False
         divide(sets, split := new_split(sets, inherited))
         return split
-    played = functools.cache(lambda: list(_tasks_in([folder / "episodes"] * has_rows)))
-    if not (record := record_of(folder)).get("split"):
-        _require_same_rows(folder, record, sets[0])
-        divide_by_place(sets, played, _tasks_in(sorted(folder.glob("eval/**/step-*.jsonl"))[:has_rows]))
-        return None
-    divide(sets, split := Split(**record["split"]), played)
+    played = functools.cache(lambda: list(_tasks_in(numbered(folder, "episodes", ".jsonl") if has_rows else [])))
+    if (record := record_of(folder)).get("split"):
+        split = Split(**record["split"])
+    else:
+        # This run holds out rows by their numbers, which mean the same only while there are as many.
+        evaluated = list(_tasks_in(numbered(folder, "eval/**", ".jsonl")[:1]))
+        before = record.get("rows"), record.get("settings", {}).get("eval.holdout")
+        if before[0] is None or sets[0].named is not None or before == (len(sets[0].rows), sets[0].fraction):
+            divide_by_place(sets, played, evaluated)
+            return None
+        if not (split := recovered_split(sets, played(), evaluated)).held_out:
+            raise UsageError(
+                f"{folder} holds a run on {before[0]:,} tasks with eval.holdout {before[1]:g}, not "
+                f"{len(sets[0].rows):,} with {sets[0].fraction:g}, so rows that it trained on would pass for held out; "
+                "restore the file"
+            )
+    divide(sets, split, played)
     if split.drawn and not any(each.evaluation for each in sets):
         raise UsageError(f"none of the questions that {folder} holds out is in its tasks any more; restore the file")
     if any(each.trains and each.rows and not each.training for each in sets):
@@ -44,16 +55,6 @@ def _split_behind(model: Any) -> Split | None:
     return Split(**split) if (split := record_of(run).get("split")) else None
 
 
-def _require_same_rows(folder: Path, record: dict[str, Any], tasks: TaskSet) -> None:
-    """A run that recorded no split holds out rows by their numbers, so how many there are must not change."""
-    before = record.get("rows"), record.get("settings", {}).get("eval.holdout")
-    if before[0] is not None and tasks.named is None and before != (len(tasks.rows), tasks.fraction):
-        raise UsageError(
-            f"{folder} holds a run on {before[0]:,} tasks with eval.holdout {before[1]:g}, not {len(tasks.rows):,} "
-            f"with {tasks.fraction:g}, so rows that it trained on would pass for held out; restore the file"
-        )
-
-
 def _tasks_in(paths: Sequence[Path]) -> Iterator[Any]:
-    episodes = (episode for path in paths if path.exists() for episode in read_episodes(path))
+    episodes = (episode for path in paths for episode in read_episodes(path))
     return (episode.task for episode in episodes if episode.task is not None)
