@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from .contract import Message
-from .values import snapshot
+from .values import snapshot, without_arrays
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 """Where templates and APIs keep the reasoning of a reply."""
@@ -22,6 +22,8 @@ _MEDIA = ("image", "images", "image_url", "audio", "video")
 
 def normalised(messages: Any) -> list[Message]:
     """A copy of `messages` in the usual form. What cannot be kept whole raises a `ValueError` that says why."""
+    if getattr(messages, "dtype", None) == "object":  # as in a record of a data frame
+        messages = list(messages)
     if not isinstance(messages, list | tuple):
         raise ValueError(f"messages must be a list, not {type(messages).__name__} {reprlib.repr(messages)}")
     result, names = [_message(message) for message in messages], {}
@@ -73,7 +75,7 @@ def _message(given: Any) -> Message:
         raise ValueError(f"a message needs a `role` and `content`, unlike {reprlib.repr(given)}")
     if len(given) == 2 and type(given.get("content")) is str and given["role"] != "function":
         return dict(given)
-    message = {key: snapshot(value) for key, value in given.items() if value is not None}
+    message = {key: snapshot(without_arrays(value)) for key, value in given.items() if value is not None}
     for key in _MEDIA:
         if (media := message.pop(key, None)) is not None and not (isinstance(media, list | str) and not media):
             raise ValueError(f"a message has `{key}`, and turngym reads only text")

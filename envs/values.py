@@ -29,6 +29,14 @@ def snapshot(value: Any) -> Any:
         return value
 
 
+def without_arrays(value: Any) -> Any:
+    """`value` with lists in place of the arrays that a data frame's records hold, at any depth."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, dict):
+        return {key: without_arrays(item) for key, item in value.items()}
+    return list(map(without_arrays, value)) if isinstance(value, list) else value
+
+
 def plain_json(value: Any) -> Any:
     """The `default` for `json.dumps`: arrays and sets as lists, records as objects, anything else as text."""
     if hasattr(value, "tolist"):

@@ -13,6 +13,7 @@ from ..agents.types import Tools
 from ..envs import Message
 from ..envs.columns import Columns
 from ..envs.messages import from_json, normalised, objects_in
+from ..envs.values import without_arrays
 from ..interactions import Episode
 from ..interactions.files import from_record
 
@@ -68,7 +69,7 @@ def examples_of(row: Any, schema: str) -> list[Example]:
         row = {"text" if isinstance(row, str) else "messages": row}
     if not isinstance(row, Mapping):
         raise TypeError(f"it is of the type {type(row).__name__}")
-    row = {key: value for key, value in row.items() if not _is_gap(value)}
+    row = {key: _listed(value) for key, value in row.items() if not _is_gap(value)}
     if schema == "dpo":
         prompt = None if _is_blank(row.get("prompt")) else row.get("prompt")
         return [_chat(row, prompt, reply) for reply in (_filled(row, "chosen"), row["rejected"])]
@@ -88,6 +89,10 @@ def examples_of(row: Any, schema: str) -> list[Example]:
 
 def _is_gap(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def _listed(value: Any) -> Any:
+    return without_arrays(value) if hasattr(value, "tolist") else value
 
 
 def _is_blank(value: Any) -> bool:

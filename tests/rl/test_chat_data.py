@@ -75,7 +75,7 @@ def test_a_conversation_with_tools_trains_the_same_tokens_from_any_format_or_is_
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rows.parquet")
     table = datasets.Dataset.from_list(rows)
     sources = [tmp_path / "rows.jsonl", tmp_path / "rows.parquet", table, pd.DataFrame(rows), table.to_pandas()]
-    sources += [pd.read_parquet(tmp_path / "rows.parquet"), list(table)]
+    sources += [pd.read_parquet(tmp_path / "rows.parquet"), list(table), table.to_pandas().to_dict("records")]
     try:
         seen, learned = texts(chat, rows[0])
     except UsageError:
