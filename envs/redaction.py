@@ -5,7 +5,6 @@ safe for text that a model plays or trains on. `scrub` is for errors, and also t
 """
 
 import json
-import operator
 import os
 import re
 import threading
@@ -152,7 +151,7 @@ def mapped(settings: Any, change: Callable[[str, Any], Any]) -> Any:
             done[place] = value  # What a cycle leads back to.
             items = list(value.values()) if isinstance(value, dict) else value
             new = [visit(name, item, levels - 1) for name, item in zip(_keys(key, value), items, strict=True)]
-            if any(map(operator.is_not, new, items)):
+            if any(one is not other for one, other in zip(new, items, strict=True)):
                 done[place] = dict(zip(value, new, strict=True)) if isinstance(value, dict) else type(value)(new)
         return done[place]
 
@@ -167,15 +166,17 @@ def _keys(key: str, value: Any) -> list[str]:
     return [key, *flags][:-1]
 
 
-def _is_secret(key: str, value: Any) -> bool:
+def _is_secret(key: str, text: Any) -> bool:
     """Whether the whole of a setting's value is one."""
-    if type(value) not in (str, int) or value == "" or VARIABLE.search(text := str(value)) or _is_path(text):
+    if type(text) is not str:  # A flag's digits are read as a number.
+        return type(text) is int and bool(_IS_ALWAYS.search(key))
+    if not text or VARIABLE.search(text) or _is_path(text):
         return False
     if _names_variable(key):  # A key is often pasted where its variable's name belongs.
         return text not in os.environ and not re.fullmatch(r"[A-Z][A-Z0-9_]*|[a-z_]+", text)
     if (key.startswith("--") and text.startswith("--")) or (text[0], text[-1]) == ("<", ">"):
         return False
-    return bool(_IS_ALWAYS.search(key) or (isinstance(value, str) and _IS_OFTEN.search(key) and _is_random(text)))
+    return bool(_IS_ALWAYS.search(key) or (_IS_OFTEN.search(key) and _is_random(text)))
 
 
 def _names_variable(key: str) -> bool:
