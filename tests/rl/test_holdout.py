@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from training import Repeat
 
 from turngym.agents import ScriptedAgent
-from turngym.envs import UsageError
+from turngym.envs import UsageError, one_turn
 from turngym.envs.identity import task_identity
 from turngym.interactions import InteractionConfig, InteractionManager, read_episodes
 from turngym.rl import RolloutConfig, TrainConfig, evaluate
@@ -181,3 +181,14 @@ def test_a_mixture_with_too_few_rows_is_not_evaluated_on_its_training_rows(tmp_p
     assert evaluate(model=AGENT, env=mixture, groups=3)["episodes"] == 3
     with pytest.raises(UsageError, match="too few tasks"):
         InteractionManager(AGENT, InteractionConfig(), True).rollout(mixture)
+
+
+def test_a_warm_up_on_a_teachers_episodes_leaves_out_the_held_out_questions(tmp_path):
+    rows = [row | {"answer": 1} for row in quiz(range(40))]
+    manager = InteractionManager(AGENT, InteractionConfig())
+    episodes = manager.rollout(one_turn("number"), tasks=rows, groups=40)
+    chats = [{"prompt": row["prompt"], "completion": "1"} for row in rows]
+    for number, data in enumerate([episodes, chats]):
+        run = trainer(tmp_path / str(number), tasks=rows, algorithm={"sft_warmup_steps": 1, "sft_warmup_dataset": data})
+        taught, _ = run.strategy.warmup.read(0, 80, run.agent, 1000)
+        assert {each.messages[0]["content"] for each in taught} == asked(run.player.tasks) != asked(rows)
