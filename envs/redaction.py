@@ -13,10 +13,13 @@ from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
 HIDDEN = "[hidden]"
+WITHHELD = "${hidden}"
+"""In recorded settings. It has to be given again, so it must not be something that a user might write."""
 ROW_KEYS = frozenset({"tasks", "eval_tasks", "data", "sft_warmup_dataset"})
 """The settings that hold rows. A column of those is data, whatever its name."""
 VARIABLE = re.compile(r"\$\{env:(\w+)\}")
 
+_STAND_INS = frozenset({"", "$", HIDDEN, WITHHELD, "empty", "none", "dummy", "unused"})
 _MOST_ITEMS, _MOST_LEVELS = 1000, 16
 _ALWAYS = (
     r"(?:pass(?:word|wd|phrase)|api[_-]?keys?|(?:access|secret|private|subscription)[_-]?key|authorization"
@@ -124,12 +127,14 @@ def scrub(text: str) -> str:
 
 
 def concealed(settings: Any) -> Any:
-    """Settings as they may be stored: with `HIDDEN` for each secret. The name of a variable stays."""
+    """Settings as they may be stored: with `WITHHELD` for each secret. The name of a variable stays."""
 
     def conceal(key: str, value: Any) -> Any:
         if _is_secret(key, value):
-            return HIDDEN
-        return _without_forms(hide(value)) if isinstance(value, str) else value
+            return WITHHELD
+        if isinstance(value, str) and (text := _without_forms(hide(value))) != value:
+            return text.replace(HIDDEN, WITHHELD)
+        return value
 
     return mapped(settings, conceal)
 
@@ -170,10 +175,12 @@ def _is_secret(key: str, text: Any) -> bool:
     """Whether the whole of a setting's value is one."""
     if type(text) is not str:  # A flag's digits are read as a number.
         return type(text) is int and bool(_IS_ALWAYS.search(key))
-    if not text or VARIABLE.search(text) or _is_path(text):
+    if text.lower() in _STAND_INS or VARIABLE.search(text) or _is_path(text):
         return False
     if _names_variable(key):  # A key is often pasted where its variable's name belongs.
         return text not in os.environ and not re.fullmatch(r"[A-Z][A-Z0-9_]*|[a-z_]+", text)
+    if key.rpartition(".")[2] == "key" and len(text) < 16:  # As a rule that of a column, like a reward's.
+        return False
     if (key.startswith("--") and text.startswith("--")) or (text[0], text[-1]) == ("<", ">"):
         return False
     return bool(_IS_ALWAYS.search(key) or (_IS_OFTEN.search(key) and _is_random(text)))
@@ -217,7 +224,7 @@ def _without_forms(text: str) -> str:
 def _credentials(form: re.Pattern[str], text: str) -> Iterator[tuple[re.Match[str], str]]:
     group = "secret" if "secret" in form.groupindex else "random"
     for match in form.finditer(text):
-        stands_in = match[group] in (HIDDEN, "$") or "${env:" in text[match.start() : match.end() + 5]
+        stands_in = match[group].lower() in _STAND_INS or "${env:" in text[match.start() : match.end() + 5]
         if not stands_in and (group == "secret" or _is_random(match[group])):
             yield match, group
 

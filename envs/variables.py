@@ -5,13 +5,27 @@ import re
 from typing import Any
 
 from .errors import UsageError
-from .redaction import VARIABLE, mapped, remember
+from .redaction import VARIABLE, WITHHELD, mapped, remember
 
 
 def with_variables(settings: Any) -> Any:
     """`settings` with the value of each variable that its strings name. Their secrets are hidden from then on."""
     remember(settings)
     return mapped(settings, _filled)
+
+
+def require_secrets(settings: Any) -> None:
+    """Refuse recorded settings whose secrets have not been given again."""
+
+    def require(key: str, value: Any) -> Any:
+        if isinstance(value, str) and WITHHELD in value:
+            raise UsageError(
+                f"the setting {key} held a secret, which was not recorded; give it again, best as '${{env:NAME}}', "
+                "which names an environment variable and is recorded"
+            )
+        return value
+
+    mapped(settings, require)
 
 
 def _filled(key: str, value: Any) -> Any:

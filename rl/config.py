@@ -24,6 +24,7 @@ from ..envs import Isolation, UsageError
 from ..envs.chat_api import checked_address
 from ..envs.loading import load_module
 from ..envs.redaction import remember
+from ..envs.variables import require_secrets
 from ..interactions.config import InteractionConfig, Settings
 from .algorithm_config import AlgorithmConfig as AlgorithmConfig
 from .algorithm_config import Rows
@@ -154,6 +155,7 @@ class RolloutConfig(Settings):
 
     def __init__(self, **values: Any) -> None:
         remember(values)
+        require_secrets(values)
         plugins = values.get("plugins", [])
         for plugin in plugins if isinstance(plugins, list) else []:
             load_module(str(plugin))

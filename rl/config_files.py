@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from ..envs import UsageError, name_of, plain_json
-from ..envs.redaction import HIDDEN, ROW_KEYS, concealed
-from ..envs.tasks import as_given, read_text
+from ..envs.decoding import read_text
+from ..envs.redaction import ROW_KEYS, concealed
+from ..envs.tasks import as_given
 from ..interactions.config import Settings
 from .config import AlgorithmConfig, RolloutConfig, TrainConfig
 from .registry import ALGORITHMS
@@ -89,16 +90,11 @@ def recorded(config: Settings) -> dict[str, Any]:
 
 
 def refuse_recorded_objects(values: Mapping[str, Any]) -> None:
-    """Settings that were recorded cannot be run until their objects and secrets are given again."""
+    """Settings that were recorded from Python cannot be run until their objects are given again."""
     for key, value in flattened(values).items():
         is_rows = key.rpartition(".")[2] in ROW_KEYS and not isinstance(value, str)
         if not is_rows and _OBJECT in str(value):
             raise UsageError(f"{key} was recorded from Python ({str(value).replace(_OBJECT, '')}); pass it again")
-        if not is_rows and HIDDEN in str(value):
-            raise UsageError(
-                f"{key} held a secret, which was not recorded; pass it again, best as '${{env:NAME}}', which names an "
-                "environment variable and is recorded"
-            )
 
 
 def _plain(value: Any, key: str = "") -> Any:

@@ -18,6 +18,7 @@ import torch
 
 from ..agents import TokenSequence
 from ..envs import EnvError, UsageError, plain_json
+from ..envs.redaction import hide
 from ..interactions import Episode, Turn, settled
 from ..interactions.endings import teaches
 from ..interactions.episode import group_of
@@ -199,7 +200,7 @@ def _packed(episode: Episode) -> dict[str, Any]:
     opening = [episode.task, next((message for message in episode.messages if message["role"] == "user"), None)]
     sequences = [[each.tokens, each.mask, each.turns, list(each.legal.items())] for each in episode.sequences]
     return {
-        "prompt": json.dumps(opening, default=plain_json),
+        "prompt": json.dumps(hide(opening), default=plain_json),
         "reward": episode.reward,
         "sequences": json.dumps(sequences),
     }

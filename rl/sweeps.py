@@ -13,9 +13,9 @@ from pydantic import Field, ValidationError
 
 from ..agents.settings import Settings, explained
 from ..envs import UsageError, require
+from ..envs.decoding import read_text
 from ..envs.ray_host import connected_ray
 from ..envs.redaction import concealed, scrub
-from ..envs.tasks import read_text
 from .config import TrainConfig
 from .config_files import merged, recorded
 from .observers import Observer

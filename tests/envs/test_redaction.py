@@ -97,15 +97,18 @@ def test_settings_lose_their_secrets_and_nothing_else():
         "answer_key": "ground_truth_2",
         "pad_token": "<|reserved_200013|>",
         "max_tokens": 5,
+        "key": "label00017",
+        "local_api_key": "EMPTY",
+        "covered_cell": "[hidden]",
         "api_key_env": "JUDGE_KEY",
         "api_key": "${env:GAME_KEY}",
         "tasks": [{"password": "R0wData123"}],
     }
     assert concealed(kept) == kept
     given = {"password": 1234, "openai_key": "zz81Kd92Lq", "token_env": "tok-81Kd92Lq", "headers": {"X-Api-Key": "a"}}
-    hidden = dict.fromkeys(given, "[hidden]") | {"headers": {"X-Api-Key": "[hidden]"}}
-    assert concealed(given) == hidden
-    assert concealed({"mcp": ["serve", "--api-key", "a", "-v"]}) == {"mcp": ["serve", "--api-key", "[hidden]", "-v"]}
+    hidden = dict.fromkeys(given, "${hidden}") | {"headers": {"X-Api-Key": "${hidden}"}}
+    assert concealed(given) == concealed(hidden) == hidden
+    assert concealed({"mcp": ["serve", "--api-key", "a", "-v"]}) == {"mcp": ["serve", "--api-key", "${hidden}", "-v"]}
 
 
 def test_a_setting_can_name_a_variable(monkeypatch):

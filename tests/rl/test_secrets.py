@@ -20,7 +20,7 @@ from turngym.agents.vllm_server import OwnServer
 from turngym.cli.main import main
 from turngym.envs import Action, ToolCall, ToolEnv, UsageError
 from turngym.interactions import InteractionConfig, InteractionManager, read_episodes
-from turngym.rl import TrainConfig, Trainer
+from turngym.rl import TrainConfig, Trainer, read_settings
 
 GAME = """
 import os
@@ -259,8 +259,10 @@ def test_a_secret_that_was_written_out_is_asked_for_again(plant, model, capfd):
     arguments = {"api_key": plant(), "database": f"db://me:{plant('WORD')}@db"}
     Trainer(TrainConfig(**small(model, env_args=arguments, groups=4, eval_interval=0))).learn()
     assert main(["train", "out/run", "--steps", "2"]) == 2
+    with pytest.raises(UsageError, match="held a secret"):
+        TrainConfig(**read_settings("out/run"))
     again = ["train", "out/run", "--steps", "2", "--env-args.api_key", "${env:WORD}", "--env-args.database"]
     assert main([*again, "db://me:${env:WORD}@another"]) == 2
     assert main([*again, "db://me:${env:WORD}@db"]) == main(["train", "out/run", "--steps", "3"]) == 0
     output = "".join(capfd.readouterr())
-    assert "env_args.api_key held a secret" in output and "a different run" in output and not leaks(output)
+    assert "api_key held a secret" in output and "a different run" in output and not leaks(output)
