@@ -19,7 +19,11 @@ ROW_KEYS = frozenset({"tasks", "eval_tasks", "data", "sft_warmup_dataset"})
 """The settings that hold rows. A column of those is data, whatever its name."""
 VARIABLE = re.compile(r"\$\{env:(\w+)\}")
 
-_STAND_INS = frozenset({"", "$", HIDDEN, WITHHELD, "empty", "none", "dummy", "unused"})
+_STAND_IN = re.compile(
+    rf"[$*.]*|{re.escape(HIDDEN)}|{re.escape(WITHHELD)}|<.*>|(?i:empty|none|dummy|unused|your[_-][a-z_-]+)"
+    r"|[A-Z_]{0,40}(?:KEY|TOKEN|PASSWORD)"
+)
+"""What stands where a secret would, as in a prompt that explains an API."""
 _MOST_ITEMS, _MOST_LEVELS = 1000, 16
 _ALWAYS = (
     r"(?:pass(?:word|wd|phrase)|api[_-]?keys?|(?:access|secret|private|subscription)[_-]?key|authorization"
@@ -77,9 +81,10 @@ class _Known:
             self._spellings = dict(sorted((self._spellings | spellings).items(), key=lambda item: -len(item[0])))
 
     def read_variables(self) -> None:
-        variables = dict(os.environ)
+        variables = {name: os.environ.get(name, "") for name in os.environ}  # Another thread may delete one.
         for name, value in variables.items() - self._variables.items():
-            if _IS_ALWAYS.search(name) or _IS_OFTEN.search(name):
+            names_a_column = name.upper().endswith("KEY") and len(value) < 16 and not _is_random(value.strip())
+            if _IS_ALWAYS.search(name) or (_IS_OFTEN.search(name) and not names_a_column):
                 self.add(value)
             _learn_forms(value)
         self._variables = variables
@@ -175,13 +180,13 @@ def _is_secret(key: str, text: Any) -> bool:
     """Whether the whole of a setting's value is one."""
     if type(text) is not str:  # A flag's digits are read as a number.
         return type(text) is int and bool(_IS_ALWAYS.search(key))
-    if text.lower() in _STAND_INS or VARIABLE.search(text) or _is_path(text):
+    if _STAND_IN.fullmatch(text) or VARIABLE.search(text) or _is_path(text):
         return False
     if _names_variable(key):  # A key is often pasted where its variable's name belongs.
         return text not in os.environ and not re.fullmatch(r"[A-Z][A-Z0-9_]*|[a-z_]+", text)
     if key.rpartition(".")[2] == "key" and len(text) < 16:  # As a rule that of a column, like a reward's.
         return False
-    if (key.startswith("--") and text.startswith("--")) or (text[0], text[-1]) == ("<", ">"):
+    if key.startswith("--") and text.startswith("--"):
         return False
     return bool(_IS_ALWAYS.search(key) or (_IS_OFTEN.search(key) and _is_random(text)))
 
@@ -224,7 +229,7 @@ def _without_forms(text: str) -> str:
 def _credentials(form: re.Pattern[str], text: str) -> Iterator[tuple[re.Match[str], str]]:
     group = "secret" if "secret" in form.groupindex else "random"
     for match in form.finditer(text):
-        stands_in = match[group].lower() in _STAND_INS or "${env:" in text[match.start() : match.end() + 5]
+        stands_in = _STAND_IN.fullmatch(match[group]) or "${env:" in text[match.start() : match.end() + 5]
         if not stands_in and (group == "secret" or _is_random(match[group])):
             yield match, group
 

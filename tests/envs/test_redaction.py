@@ -14,6 +14,7 @@ from turngym.envs.variables import with_variables
 
 ORDINARY = [
     "Enter the password: then press a key.",
+    "Call /weather?api_key=YOUR_API_KEY or db://user:***@host, with --password <password> or api_key=your_key_here",
     "KeyError: 'answer_2024'",
     "unknown key: ABC12345",
     "sorted(rows, key=lambda row: row.token_count)",
@@ -84,9 +85,10 @@ def test_a_secret_of_digits_leaves_numbers_alone(monkeypatch):
 def test_a_password_that_is_a_word_is_hidden_only_where_it_is_a_password(monkeypatch):
     monkeypatch.setenv("PGPASSWORD", "postgres")
     monkeypatch.setenv("PAD_TOKEN", "<|endoftext|>")
+    monkeypatch.setenv("ANSWER_KEY", "ground_truth")
     monkeypatch.setenv("SSH_KEY", os.getcwd())
     remember({"database": "postgresql://elk:moose@db"})
-    text = f"postgres, a moose, <|endoftext|> and {os.getcwd()}"
+    text = f"postgres, a moose, ground_truth, <|endoftext|> and {os.getcwd()}"
     assert hide(text) == text
     assert hide("at postgresql://elk:moose@db") == "at postgresql://elk:[hidden]@db"
 

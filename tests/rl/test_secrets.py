@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import tiny
 import tomli_w
-from scaling import torchrun
+from scaling import torchrun, turngym
 from tokenizers import Tokenizer
 
 from turngym.agents import ScriptedAgent
@@ -266,3 +266,20 @@ def test_a_secret_that_was_written_out_is_asked_for_again(plant, model, capfd):
     assert main([*again, "db://me:${env:WORD}@db"]) == main(["train", "out/run", "--steps", "3"]) == 0
     output = "".join(capfd.readouterr())
     assert "api_key held a secret" in output and "a different run" in output and not leaks(output)
+
+
+@pytest.mark.slow
+def test_a_sweep_leaves_no_secret_in_its_own_files_or_rays(plant, model):
+    pytest.importorskip("ray.tune")
+    plant("NAMED")
+    arguments = {"api_key": plant(), "database": "db://me:${env:NAMED}@db"}
+    Path("run.toml").write_text(tomli_w.dumps(small(model, env_args=arguments, eval_interval=0)))
+
+    def sweep(key, values):
+        Path("sweep.yml").write_text(json.dumps({key: {"strategy": "grid", "values": values}}))
+        done = subprocess.run(turngym("sweep", "run.toml", "sweep.yml"), capture_output=True, text=True)
+        assert not leaks(done.stdout + done.stderr)
+        return done.returncode
+
+    assert sweep("env_args.api_key", [plant()]) == 2
+    assert sweep("env", ["game.py:Game", "game.py:Unbuilt"]) == 0
