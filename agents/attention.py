@@ -4,20 +4,13 @@ The model sees one row of tokens from many sequences. Which keys each token may 
 layer through the keyword `attend`.
 """
 
-from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from .network import Network
-
 ATTENTION = "turngym"
-_WORTH_LEAVING = 64
-"""The fewest rows that it pays to leave out of the last layer."""
 _HARMLESS = {"position_ids", "use_cache", "dropout", "cache_position", "output_attentions", "output_router_logits"}
 
 
@@ -36,6 +29,17 @@ class Attend(Protocol):
     ) -> Tensor:
         """Attention for the new tokens.  [T, heads, D], [T, kv_heads, D], [T, kv_heads, Dv] -> [T, heads, Dv]"""
         ...
+
+
+class HeadShape(NamedTuple):
+    """What one layer asks of attention."""
+
+    queries: int
+    keys: int
+    size: int
+    value_size: int
+    window: int | None
+    softcap: float | None
 
 
 class UnsupportedError(Exception):
@@ -66,15 +70,3 @@ def _attention(
 
 
 AttentionInterface.register(ATTENTION, _attention)
-
-
-def run_flat(network: Network, tokens: Sequence[int], runs: Sequence[Run], attend: Attend, rows: Any = None) -> Tensor:
-    """The final hidden states of a flat batch, at all its rows or at some.  -> [T, H] or [N, H]"""
-    positions = np.concatenate([np.arange(len(run.slots) - run.new, len(run.slots)) for run in runs])
-    ids, positions = torch.from_numpy(np.stack([np.asarray(tokens), positions])).to(network.device)
-    body = partial(network.body, input_ids=ids[None], position_ids=positions[None], use_cache=False, attend=attend)
-    if rows is not None and network.narrows and 0 < len(rows) <= len(tokens) - _WORTH_LEAVING:
-        wanted, rows = np.unique(rows, return_inverse=True)
-        body = partial(body, wanted=torch.from_numpy(wanted))
-    hidden = body()[0][0]
-    return hidden if rows is None else hidden[torch.as_tensor(rows, dtype=torch.int64)]

@@ -31,20 +31,21 @@ def draw(network: Network, hidden: Tensor, drafts: list[Draft], guide: Guide | N
 
 def draw_alike(network: Network, hidden: Tensor, drafts: list[Draft], guide: Guide | None) -> tuple[Tensor, Tensor]:
     """For drafts with one way of sampling, all free or all restricted: tokens [N] and log-probs [N] on the device."""
-    sampling, kernels, columns, forbidden = drafts[0].request.sampling, network.cpu_kernels, None, None
+    sampling, columns, forbidden = drafts[0].request.sampling, None, None
     uniform = torch.tensor([draft.random.random() for draft in drafts], dtype=torch.float64, pin_memory=hidden.is_cuda)
+    uniform = uniform.to(hidden.device, non_blocking=hidden.is_cuda)
     whole = sampling.temperature > 0 and not sampling.top_k and sampling.top_p == 1
     if drafts[0].legal is not None:
         columns, forbidden = legal_columns([draft.legal or () for draft in drafts], hidden.device)
-    elif whole and guide is None and kernels and kernels.head.serves(network):
-        return kernels.head.sample(network, hidden, uniform, sampling.temperature)
+    elif whole and guide is None:
+        return network.kernels.sample(network, hidden, uniform, sampling.temperature)
     if guide is None:
         logits = network.logits(hidden, columns)
     else:
         logits = guide(network.logits(hidden), hidden)[:, slice(None) if columns is None else columns]
     if forbidden is not None:
         logits = logits.masked_fill(forbidden, -math.inf)
-    picks, logprobs = sample(logits, uniform.to(hidden.device, non_blocking=hidden.is_cuda), sampling)
+    picks, logprobs = sample(logits, uniform, sampling)
     return picks if columns is None else columns[picks], logprobs
 
 

@@ -1,21 +1,38 @@
 """A view's linear layers on a CPU: those with one input are one product, on weights laid out for the processor."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from .cpu import cpu_kernels, require_first_order
 from .view import is_hooked, masters
 
 _SAME_INPUT = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 _AMD = torch.cpu.get_capabilities().get("sse4a", False)
 
 
-def join_linears(module: nn.Module, dtype: torch.dtype, frozen: bool) -> None:
+class Products(Protocol):
+    """Matrix products by kernels of our own."""
+
+    def serve(self, weights: Sequence[Tensor], dtype: torch.dtype) -> bool: ...
+
+    def pack_rows(self, weights: Sequence[Tensor]) -> Tensor: ...
+
+    def multiply(self, right: Tensor, bias: Tensor | None, left: Tensor, onto: Tensor | None) -> Tensor: ...
+
+    def linear(self, x: Tensor, weights: Sequence[Tensor], bias: Tensor | None, onto: Tensor | None) -> Tensor: ...
+
+
+def require_first_order() -> None:
+    """For a backward pass that records no graph, where a second derivative would silently come out wrong."""
+    if torch.is_grad_enabled():
+        raise RuntimeError("the fast path has no second derivatives: load the agent with plain=True")
+
+
+def join_linears(module: nn.Module, dtype: torch.dtype, frozen: bool, products: Products | None) -> None:
     """Have each large linear layer of a view computed by a `Family`, which the layer keeps as its attribute `family`.
 
     A `frozen` view casts and lays out its weights only once.
@@ -23,12 +40,12 @@ def join_linears(module: nn.Module, dtype: torch.dtype, frozen: bool) -> None:
     linear = {name: child for name, child in module.named_children() if _joins(child)}
     for name, child in module.named_children():
         if name not in linear:
-            join_linears(child, dtype, frozen)
+            join_linears(child, dtype, frozen, products)
     alike = [names for names in _SAME_INPUT if linear.keys() >= set(names)]
     alike = [names for names in alike if len({linear[name].in_features for name in names}) == 1]  # not cross-attention
     families = [[linear.pop(name) for name in names] for names in alike]
     for members in families + [[alone] for alone in linear.values()]:
-        family = Family(members, dtype, frozen)
+        family = Family(members, partial(_Product, dtype=dtype, frozen=frozen, products=products))
         for index, member in enumerate(members):
             for part in member.modules():
                 vars(part)["family"] = family
@@ -55,15 +72,16 @@ def _joins(module: Any) -> bool:
 class Family:
     """Linear layers that read the same input. Calling it gives their outputs side by side."""
 
-    def __init__(self, members: list[Any], dtype: torch.dtype, frozen: bool) -> None:
-        self.base = _Product([masters(getattr(member, "base_layer", member)) for member in members], dtype, frozen)
+    def __init__(self, members: list[Any], product: Callable[[list[Any]], _Product]) -> None:
+        self._product = product
+        self.base = product([masters(getattr(member, "base_layer", member)) for member in members])
         self.sizes = [len(member["weight"]) for member in self.base.members]
         self._loras = {
             index: (masters(member.lora_A[name]), masters(member.lora_B[name]), member.scaling[name])
             for index, member in enumerate(members)
             for name in getattr(member, "lora_A", ())
         }
-        self._kept = self._adapter() if frozen and self._loras else None
+        self._kept = self._adapter() if self.base.frozen and self._loras else None
         self._input: Tensor | None = None
         self._parts: dict[int, Tensor] = {}
 
@@ -99,14 +117,16 @@ class Family:
         up = torch.block_diag(*(ups.get(index, down.new_zeros(size, 0)) for index, size in enumerate(self.sizes)))
         spare = -len(down) % 32
         factors = nn.functional.pad(down, (0, 0, 0, spare)), nn.functional.pad(up, (0, spare))
-        return [_Product([{"weight": each, "bias": None}], self.base.dtype, self.base.frozen) for each in factors]
+        return [self._product([{"weight": each, "bias": None}]) for each in factors]
 
 
 class _Product:
     """By turngym's own kernels where they are the fastest, else by oneDNN or torch."""
 
-    def __init__(self, members: list[Mapping[str, Any]], dtype: torch.dtype, frozen: bool) -> None:
-        self.members, self.dtype, self.frozen = members, dtype, frozen
+    def __init__(
+        self, members: list[Mapping[str, Any]], dtype: torch.dtype, frozen: bool, products: Products | None
+    ) -> None:
+        self.members, self.dtype, self.frozen, self._products = members, dtype, frozen, products
 
     def __call__(self, input: Tensor, onto: Tensor | None = None) -> Tensor:
         if self.frozen:
@@ -124,7 +144,7 @@ class _Product:
         return out if onto is None else out.add_(onto)
 
     @cached_property
-    def laid_out(self) -> tuple[Any, Tensor, Tensor | None]:
+    def laid_out(self) -> tuple[Products | None, Tensor, Tensor | None]:
         """The kernels, if they serve; the weights; the bias. With `choices`, the output layer never needs these."""
         weights, bias = [member["weight"] for member in self.members], self._bias()
         if products := self._kernels(weights):
@@ -134,9 +154,8 @@ class _Product:
             weight = onednn._reorder_linear_weight(weight, 32)  # twice as fast for a decode step's few rows
         return None, weight, bias
 
-    def _kernels(self, weights: list[Tensor]) -> Any:
-        kernels = cpu_kernels()
-        return kernels.products if kernels and kernels.products.serve(weights, self.dtype) else None
+    def _kernels(self, weights: list[Tensor]) -> Products | None:
+        return self._products if self._products and self._products.serve(weights, self.dtype) else None
 
     def _bias(self) -> Tensor | None:
         if all(member["bias"] is None for member in self.members):

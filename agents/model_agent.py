@@ -5,17 +5,15 @@ from typing import Any
 
 import torch
 
-from .attention import ATTENTION
+from .ahead import scheduler_for
 from .chat import Chat
-from .cuda import kernels_for
+from .choice import choose_kernels
 from .drawing import Guide
 from .engine import Engine, Stepper
 from .hardware import free_memory
 from .network import Network
 from .plain import PlainStepper
-from .probe import probe
-from .runner import Runner
-from .scheduler import Scheduler
+from .policy import Policy
 from .token_agent import TokenAgent
 
 _FEWEST_SLOTS, _MOST_SLOTS = 1 << 12, 1 << 22
@@ -35,12 +33,11 @@ class ModelAgent(TokenAgent):
         """The stock model. It holds the master weights, which an optimizer may step between rollouts."""
         self.dtype, self.memory_fraction, self.pool_tokens = dtype, memory_fraction, pool_tokens
         self.guide: Guide | None = None
-        self.traits = probe(model, plain)
+        self.traits, self.kernels = choose_kernels(model, dtype, plain)
+        self.compiles = True
+        """Whether the kernels may compile its layers, which they do once a run is past its first update."""
         limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         super().__init__(chat, Engine(self._start, self._stamp), limit)
-        self.kernels = None
-        if self.fast:
-            self.kernels = kernels_for(self.network())
 
     @property
     def device(self) -> torch.device:
@@ -48,39 +45,40 @@ class ModelAgent(TokenAgent):
 
     @property
     def fast(self) -> bool:
-        return self.traits.why_plain is None
+        return self.traits.fast
 
     @property
     def path(self) -> str:
         """A line that says how the model is run."""
         how = "fast path" if self.fast else f"plain path, because {self.traits.why_plain}"
-        how += " with Triton kernels" if self.kernels else " with Numba kernels" if self.traits.cpu_kernels else ""
-        how += " and CUDA graphs" if self.kernels and self.kernels.recorder else ""
-        return f"{str(self.dtype).removeprefix('torch.')} on {self.device}, {how}"
+        return f"{str(self.dtype).removeprefix('torch.')} on {self.device}, {how}{self.kernels.name}"
+
+    @property
+    def policy(self) -> Policy:
+        """The one that writes the text."""
+        return Policy(self.network)
+
+    @property
+    def trained_policy(self) -> Policy:
+        return self.policy
 
     def network(self, model: Any = None, frozen: bool = False) -> Network:
         """The agent's model, or another of its architecture, set up for the chosen path."""
-        model = self.model if model is None else model
-        network = Network(model, self.dtype, self.traits, ATTENTION if self.fast else None, frozen)
-        if self.kernels:
-            self.kernels.adopt(network, training=self.version > 0)
+        network = Network(self.model if model is None else model, self.dtype, self.traits, self.kernels, frozen)
+        if self.compiles and self.version:
+            network.kernels.compile(network)
         return network
 
     def _start(self) -> Stepper:
         network = self.network(frozen=True)
         if not self.fast:
             return PlainStepper(network, self.traits.cached, self.guide)
-        scheduler = network.kernels.scheduler if network.kernels else Scheduler
-        return scheduler(self._runner(network, self._slots(self.traits.slot_size)), self.guide)
+        return scheduler_for(network.kernels.runner(network, self._slots(self.traits.slot_size)), self.guide)
 
     def _slots(self, slot_size: int) -> int:
         """The capacity of a pool that keeps this many numbers for each token."""
         fits = int(free_memory(self.device) * self.memory_fraction) // (slot_size * self.dtype.itemsize)
         return self.pool_tokens or min(max(fits, _FEWEST_SLOTS), _MOST_SLOTS)
-
-    @staticmethod
-    def _runner(network: Network, slots: int) -> Runner:
-        return (network.kernels.runner if network.kernels else Runner)(network, slots)
 
     def _stamp(self) -> Callable[[], object]:
         weights = [weight for weight in self.model.parameters() if weight.requires_grad]

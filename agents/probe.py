@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from ..envs import UsageError
-from .attention import ATTENTION, UnsupportedError, run_flat
-from .cpu import cpu_kernels, warn_portable
-from .network import LogitRule, Network, Traits
+from .attention import HeadShape, UnsupportedError
+from .network import Kernels, LogitRule, Network, Traits
 from .plain import CachedBatch, padded_hidden, rope_switch
-from .tree import Tree, attention_for
+from .tree import Tree
 from .view import unwrap, view
 
 _SHARP = 64
@@ -37,31 +36,66 @@ def full_precision() -> Iterator[None]:
             each.fp32_precision = precision
 
 
-@torch.no_grad()
-@full_precision()
-def probe(model: Any, plain: bool = False) -> Traits:
-    model = unwrap(model)
-    if packed := {type(weight).__name__ for weight in model.parameters()} - {"Parameter", "Tensor"}:
-        raise UsageError(f"this model's weights are {min(packed)}s; quantised models are not supported")
-    rule = _logit_rule(model)
-    stock = Network(model, torch.float32, Traits(rule))
-    draw = random.Random(0)
-    trunk, left, right = ([draw.randrange(stock.vocabulary) for _ in range(length)] for length in (4, 5, 3))
-    rows = [trunk + left, trunk + right]
-    expected = [padded_hidden(stock, [row], [len(row) - 1])[0] for row in rows]
-    try:
-        if plain:
-            raise UnsupportedError("it was asked for")
-        return _try_tree(model, rule, rows, expected)
-    except Exception as error:  # whatever breaks under our attention, the stock code still runs
-        why = str(error) if isinstance(error, UnsupportedError) else f"it fails on a flat batch ({error!r})"
-    try:
-        batch = CachedBatch(stock, [row[:-1] for row in rows])
-        batch.feed([row[-1] for row in rows], [len(row) - 1 for row in rows])
-        cached = _close(batch.hidden, torch.stack([states[-1] for states in expected]))
-    except Exception:
-        cached = False
-    return Traits(rule, why, cached=cached)
+class Probe:
+    """Two random rows with a common prefix, and what the stock forward pass makes of them."""
+
+    @torch.no_grad()
+    @full_precision()
+    def __init__(self, model: Any, portable: Kernels) -> None:
+        self._model = model = unwrap(model)
+        if packed := {type(weight).__name__ for weight in model.parameters()} - {"Parameter", "Tensor"}:
+            raise UsageError(f"this model's weights are {min(packed)}s; quantised models are not supported")
+        self._stock = Network(model, torch.float32, Traits(_logit_rule(model), "it is the stock one"), portable)
+        draw = random.Random(0)
+        trunk, left, right = ([draw.randrange(self._stock.vocabulary) for _ in range(size)] for size in (4, 5, 3))
+        self._rows = [trunk + left, trunk + right]
+        self._expected = [padded_hidden(self._stock, [row], [len(row) - 1])[0] for row in self._rows]
+
+    @torch.no_grad()
+    @full_precision()
+    def traits(self, plain: bool = False) -> Traits:
+        rule, rows = self._stock.traits.rule, self._rows
+        try:
+            if plain:
+                raise UnsupportedError("it was asked for")
+            _require_supported(self._model)
+            return self.run_tree(Traits(rule), self._stock.kernels)
+        except Exception as error:  # whatever breaks under our attention, the stock code still runs
+            why = str(error) if isinstance(error, UnsupportedError) else f"it fails on a flat batch ({error!r})"
+        try:
+            batch = CachedBatch(self._stock, [row[:-1] for row in rows])
+            batch.feed([row[-1] for row in rows], [len(row) - 1 for row in rows])
+            cached = _close(batch.hidden, torch.stack([states[-1] for states in self._expected]))
+        except Exception:
+            cached = False
+        return Traits(rule, why, cached=cached)
+
+    @torch.no_grad()
+    @full_precision()
+    def run_tree(self, traits: Traits, kernels: Kernels) -> Traits:
+        """Run the rows as one flat batch, and note what the layers ask for. Raises if its results differ."""
+        config = self._model.config.get_text_config()
+        kinds, window = getattr(config, "layer_types", None), getattr(config, "sliding_window", None) or None
+        network, tree = Network(self._model, torch.float32, traits, kernels), Tree.pack(self._rows)
+        attention, layers, sharp = kernels.attention(network, tree.runs), dict[int, HeadShape](), set[int]()
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, *rest: Any) -> Tensor:
+            if layer in layers:
+                raise UnsupportedError("a layer attends more than once")
+            layers[layer] = HeadShape(q.shape[1], k.shape[1], k.shape[2], v.shape[2], *rest)
+            if layers[layer].window != (window if not kinds or kinds[layer] == "sliding_attention" else None):
+                raise UnsupportedError("its sliding window is given only by the mask")
+            scores = torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(q.shape[1] // k.shape[1], 1))
+            if scores.abs().max() * scale > _SHARP:
+                sharp.add(layer)
+            return attention(layer, q, k, v, scale, *rest)
+
+        hidden = network.flat(tree.tokens, tree.runs, attend)  # pyright: ignore[reportArgumentType]
+        if not layers:
+            raise UnsupportedError("it does not use transformers' attention interface")
+        if not all(_close(hidden[path[-2:]], states) for path, states in zip(tree.paths, self._expected, strict=True)):
+            raise UnsupportedError("a flat batch does not match its stock forward pass")
+        return replace(traits, layers=layers, sharp_layers=frozenset(sharp))
 
 
 def _close(ours: Tensor, stock: Tensor) -> bool:
@@ -88,7 +122,7 @@ def _logit_rule(model: Any) -> LogitRule:
     return rule
 
 
-def _try_tree(model: Any, rule: LogitRule, rows: list[list[int]], expected: list[Tensor]) -> Traits:
+def _require_supported(model: Any) -> None:
     config = model.config.get_text_config()
     kinds = getattr(config, "layer_types", None) or []
     if model.config.is_encoder_decoder:
@@ -100,41 +134,3 @@ def _try_tree(model: Any, rule: LogitRule, rows: list[list[int]], expected: list
         raise UnsupportedError("its attention depends on the position in the batch")
     if rope_switch(model.config) < math.inf:
         raise UnsupportedError("LongRoPE depends on the longest sequence in a batch")
-
-    traits, heads = _run_tree(model, Traits(rule), rows, expected)
-    kernels = cpu_kernels() if model.device.type == "cpu" else None
-    if kernels and all(kernels.attention.serves(*each) for each in heads):
-        try:
-            return _run_tree(model, replace(traits, cpu_kernels=True), rows, expected)[0]
-        except Exception as error:
-            warn_portable("CPU", error)
-    return traits
-
-
-def _run_tree(model: Any, traits: Traits, rows: list[list[int]], expected: list[Tensor]) -> tuple[Traits, set[Any]]:
-    """Run two rows with a common prefix as one flat batch. Also gives the layers' key size, value size and soft-cap."""
-    config = model.config.get_text_config()
-    kinds, window = getattr(config, "layer_types", None), getattr(config, "sliding_window", None) or None
-    network, tree = Network(model, torch.float32, traits, ATTENTION), Tree.pack(rows)
-    attention, sizes, sharp, heads = attention_for(tree.runs, network), dict[int, int](), set[int](), set[Any]()
-
-    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, given: int | None, cap: float | None) -> Any:
-        if layer in sizes:
-            raise UnsupportedError("a layer attends more than once")
-        if given != (window if not kinds or kinds[layer] == "sliding_attention" else None):
-            raise UnsupportedError("its sliding window is given only by the mask")
-        sizes[layer] = k[0].numel() + v[0].numel()
-        heads.add((k.shape[2], v.shape[2], cap))
-        if (
-            torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(q.shape[1] // k.shape[1], 1)).abs().max() * scale
-            > _SHARP
-        ):
-            sharp.add(layer)
-        return attention(layer, q, k, v, scale, given, cap)
-
-    hidden = run_flat(network, tree.tokens, tree.runs, attend)  # pyright: ignore[reportArgumentType]
-    if not sizes:
-        raise UnsupportedError("it does not use transformers' attention interface")
-    if not all(_close(hidden[path[-2:]], states) for path, states in zip(tree.paths, expected, strict=True)):
-        raise UnsupportedError("a flat batch does not match its stock forward pass")
-    return replace(traits, slot_size=sum(sizes.values()), sharp_layers=frozenset(sharp)), heads

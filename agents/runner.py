@@ -6,16 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .attention import Run, run_flat
-from .network import Network
-from .tree import attention_for
+from .attention import Run
+from .network import Network, Runner
 
 
-class Runner:
-    """The portable runner. Its pool is freed with it."""
+class PoolRunner(Runner):
+    """Its pool is freed with it."""
 
     max_tokens = 1024
-    """Of one pass."""
 
     def __init__(self, network: Network, capacity: int) -> None:
         self.network, self.capacity, self._size = network, capacity, 0
@@ -23,30 +21,27 @@ class Runner:
         """For each layer, keys and values [slots, kv_heads, D], which grow with use up to the capacity."""
 
     def forward(self, tokens: list[int], runs: list[Run], rows: list[int]) -> Tensor:
-        """Store the keys of the runs' new `tokens`, and give the final hidden states at `rows` of them.  -> [N, H]"""
         slots = np.concatenate([run.slots[-run.new :] for run in runs])
         if (needed := int(slots.max()) + 1) > self._size:
             self._size = min(self.capacity, max(2 * needed, 4096))
             for layer, (keys, values) in self.pool.items():
                 self.pool[layer] = grown(keys, self._size), grown(values, self._size)
         written = torch.from_numpy(slots).to(self.network.device)
-        return run_flat(self.network, tokens, runs, _Pooled(self, written, attention_for(runs, self.network)), rows)
+        attention = self.network.kernels.attention(self.network, runs)
+        return self.network.flat(tokens, runs, _Pooled(self, written, attention), rows)
 
     def store(self, layer: int, written: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Put a layer's new keys and values in their slots, and give all of its pool."""
         if layer not in self.pool:
             self.pool[layer] = grown(k[:0], self._size), grown(v[:0], self._size)
-        keys, values = self.pool[layer]
-        if self.network.cpu_kernels:
-            self.network.cpu_kernels.rows.put(keys, values, written, k, v)
-            return keys, values
-        return keys.index_copy_(0, written, k), values.index_copy_(0, written, v)
+        self.network.kernels.store(*self.pool[layer], written, k, v)
+        return self.pool[layer]
 
 
 class _Pooled(NamedTuple):
     """Attention to the pool, which first takes in the pass's own keys and values."""
 
-    runner: Runner
+    runner: PoolRunner
     written: Tensor
     attention: Any
 

@@ -13,7 +13,7 @@ from .attention import Run
 from .cache import Path, PrefixCache
 from .draft import Draft
 from .drawing import Guide, draw
-from .runner import Runner
+from .network import Runner
 from .types import TokenSequence, Transcript
 
 

@@ -6,15 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from .attention import Attend, Run, run_flat
+from .attention import Run
 from .network import Network
-from .tiled_attention import TiledAttention
 from .types import common_length
-
-
-def attention_for(runs: Sequence[Run], network: Network) -> Attend:
-    """Attention of the runs' new tokens to keys and values that are given for every slot."""
-    return network.cpu_kernels.attention.LaneAttention(runs) if network.cpu_kernels else TiledAttention(runs, network)
 
 
 @dataclass
@@ -40,5 +34,4 @@ class Tree:
 
     def hidden(self, network: Network, rows: np.ndarray | None = None) -> Tensor:
         """The final hidden state of each token, or of those at `rows`.  -> [T, H] or [N, H]"""
-        attend = network.kernels.tree_attention(self.runs) if network.kernels else attention_for(self.runs, network)
-        return run_flat(network, self.tokens, self.runs, attend, rows)
+        return network.flat(self.tokens, self.runs, network.kernels.tree_attention(network, self.runs), rows)

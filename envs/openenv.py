@@ -54,11 +54,11 @@ class OpenEnv(gymnasium.Env):
         except ValueError, RecursionError:
             fields = None
         if not isinstance(fields, dict):
-            return "Error: the reply must be one JSON object.", 0.0, False, False, {}
+            return "Error: the reply must be one JSON object.", 0.0, False, False, {"unplayed": True}
         try:
             result = self._ask("step", fields)
         except _InvalidMessageError:
-            return "Error: the reply does not fit the schema of an action.", 0.0, False, False, {}
+            return "Error: the reply does not fit the schema of an action.", 0.0, False, False, {"unplayed": True}
         # In OpenEnv, a step without a reward is usual.
         reward, done = result.get("reward") or 0.0, result.get("done", False)
         return self._show(result["observation"]), reward, done, False, self._info(result)

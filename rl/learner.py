@@ -8,51 +8,54 @@ import math
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
 import torch
 
+from ..agents import ModelAgent
 from ..agents.loading import without_progress_bars
 from ..envs import UsageError
 from .batch import Batch, Prediction, spread
 from .config import AlgorithmConfig, TrainConfig
+from .heads import heads_for
 from .losses import needed, objective
-from .masters import Masters
-from .optimizer import Optimizer
+from .placement import Placement, Replicated
+from .ranks import Ranks
 from .run_folder import OPTIMIZER
 from .scoring import Scorer
-from .trunk import TrunkScorer, scorer_for
-from .weights import Weights, load_weights, prepare, save_endings, stop_at
+from .weights import Weights, frozen_copy, prepare, save_endings
 
 _CHANGED = WeakSet[Any]()
 """The models that have been trained in place in this process."""
 
 
 class Learner:
-    """The agent's weights as they train, with their heads, reference and optimizer."""
+    """An agent's weights as they train. A scorer, the algorithm's loss and a placement make each update."""
 
-    sharded = False
-    """Whether every rank must take part in saving, since none has the whole."""
-
-    def __init__(self, agent: Any, config: TrainConfig) -> None:
-        self.agent = agent
-        self.weights, self.scorer = self._prepare(config)
-        self.heads, self.masters = self.weights.heads, Masters(agent.model)
-        self.optimizer = Optimizer(self.weights.trainable, config.optimizer)
-        self._normalizer, self._template = config.interaction.max_prompt_length, config.chat_template
-
-    def _prepare(self, config: TrainConfig) -> tuple[Weights, Scorer]:
-        weights = prepare(self.agent.model, config, self.agent.dtype)
-        self.agent.model = weights.model
-        stop_at(weights.model, self.agent.chat.end_ids)
-        rescores = config.algorithm.use_reference or config.algorithm.epochs > 1
-        return weights, scorer_for(self.agent, config.token_budget, rescores)
+    def __init__(self, agent: ModelAgent, config: TrainConfig, ranks: Ranks) -> None:
+        self.agent, self.policy, self._config, algorithm = agent, agent.trained_policy, config, config.algorithm
+        if added := self.policy.added:
+            reference = frozen_copy(added, torch.float32) if algorithm.use_reference else None
+            self.weights = Weights(added, heads_for(agent.model, algorithm, config.seed), reference)
+        else:
+            self.weights = prepare(agent.model, config, agent.dtype)
+            agent.model = self.weights.model
+        self.placement = _placement(agent, self.weights, config, ranks)
+        self.heads, self.optimizer = self.weights.heads, self.placement.optimizer
+        self.scorer = Scorer(agent, config.token_budget, policy=self.policy)
+        if (algorithm.use_reference or algorithm.epochs > 1) and not (added or self.placement.sharded):
+            self.scorer.reuse_frozen_blocks()
 
     @torch.no_grad()
     def review(self, batch: Batch, config: AlgorithmConfig) -> Batch:
         """Fill in what must be known before advantages: the reference's log-probs, and the policy's if they matter."""
+        if actions := self.policy.actions:
+            episodes = [replace(each, sequences=[*map(actions, each.sequences)]) for each in batch.episodes]
+            batch = replace(Batch.of(episodes), baselines=batch.baselines)
         rows = batch.lengths.nonzero()[:, 0].tolist()
         if config.use_reference:
             self._consult_reference(batch, rows)
@@ -70,9 +73,11 @@ class Learner:
         hold: Callable[[], None],
     ) -> dict[str, float]:
         """Train on a step's batch. `updates` optimizer steps came before; `hold` is called before weights change."""
+        if self.policy.most_turns:
+            self._keep_some_turns(batch, self.policy.most_turns)
         size = 1 if config.record.can_balance_batch else 2
         units = [list(range(row, row + size)) for row in range(0, len(batch), size)]
-        sums: Counter[str] = Counter()
+        sums: Any = Counter()
         norms: list[float] = []
         self.optimizer.clear()
         _CHANGED.add(self.weights.model)
@@ -84,26 +89,38 @@ class Learner:
             self._remember(batch, unknown.nonzero()[:, 0].tolist(), config)
         known = batch.scored
         for rows in minibatches:
-            self._accumulate(batch, rows, size, config, sums)
+            sums.update(self.placement.combine_gradients(self._accumulate(batch, rows, size, config)))
+            self.placement.combine_scores(batch)
             known = known if norms else batch.scored.clone()
             hold()
             norms.append(self.optimizer.step(lr))
             self.heads.after_update(updates + len(norms), config)
         batch.scored = known  # What was first scored after an update is no old log-prob.
-        if isinstance(self.scorer, TrunkScorer):
-            self.scorer.forget()
+        self.scorer.frozen_blocks.forget()
         finite = [norm for norm in norms if math.isfinite(norm)]
         tokens, loss = max(1.0, float(sums.pop("tokens", 0))), float(sums.pop("loss", 0))
-        return {name: float(total) / tokens for name, total in sums.items()} | {
+        return {
+            **{name: total / tokens for name, total in sums.items()},
+            **self.policy.metrics([episode.sequences for episode in batch.episodes]),
             "loss": loss / len(norms),
             "grad_norm": sum(finite) / len(finite) if finite else math.nan,
             "updates": len(norms),
             "updates/skipped": len(norms) - len(finite),
         }
 
-    def _accumulate(self, batch: Batch, rows: list[int], size: int, config: AlgorithmConfig, sums: Any) -> None:
-        """Add one minibatch's gradient to the weights' `.grad`, and its metrics to `sums`."""
-        minibatch = batch.take(rows).weighed(config.loss_agg_mode, self._normalizer)
+    def _keep_some_turns(self, batch: Batch, most: int) -> None:
+        for row, episode in enumerate(batch.episodes):
+            if len(turns := batch.turns[row, batch.mask[row]].unique().tolist()) > most:
+                # Seeded by the episode, not by its row, which depends on the number of ranks.
+                name = (
+                    f"{self._config.seed} {self.agent.version} {episode.id} {hash(tuple(episode.sequences[0].tokens))}"
+                )
+                batch.mask[row] &= torch.isin(batch.turns[row], torch.tensor(random.Random(name).sample(turns, most)))
+
+    def _accumulate(self, batch: Batch, rows: list[int], size: int, config: AlgorithmConfig) -> dict[str, float]:
+        """Add this rank's part of a minibatch's gradient to the weights' `.grad`. Returns the sums of its metrics."""
+        sums: Any = Counter()
+        minibatch = batch.take(rows).weighed(config.loss_agg_mode, self._config.interaction.max_prompt_length)
         units = torch.arange(len(rows)).view(-1, size)
         wanted = needed(minibatch, config)[units].any(1)
         # With nothing to learn, one row is still scored: it measures `logprob_gap`, and momentum gets its step.
@@ -114,7 +131,8 @@ class Learner:
             whole = [rows[row] for row in some]
             batch.old_logprobs[whole], batch.scored[whole] = part.old_logprobs.cpu(), True
             loss, metrics = objective(now, part, config)
-            loss.backward()
+            with self.placement.ranks.in_touch():
+                loss.backward()
             sums["loss"] += loss.detach()
             sums["tokens"] += part.mask.sum()
             for name, values in metrics.items():
@@ -122,10 +140,12 @@ class Learner:
         for weight in self.optimizer.parameters.values():  # a tied embedding's, if the loss never read the output layer
             if weight.grad is not None and weight.grad.is_sparse:
                 weight.grad = weight.grad.to_dense()
+        return {name: float(total) for name, total in sums.items()}
 
     def _consult_reference(self, batch: Batch, rows: Sequence[int]) -> None:
-        for some, part in self.micro_batches(batch, [[row] for row in rows]):
+        for some, part in self.micro_batches(batch, [[row] for row in rows], self.weights.reference):
             batch.ref_logprobs[some] = self.predict(part, model=self.weights.reference).logprobs.cpu()
+        self.placement.ranks.combine([batch.ref_logprobs])
 
     @torch.no_grad()
     def _remember(self, batch: Batch, rows: Sequence[int], config: AlgorithmConfig) -> None:
@@ -135,19 +155,24 @@ class Learner:
             batch.old_logprobs[some], batch.scored[some] = now.logprobs.cpu(), True
             if "values" in now.heads:
                 batch.old_values[some] = now.heads["values"].cpu()
+        self.placement.combine_scores(batch)
 
-    def micro_batches(self, batch: Batch, units: list[list[int]]) -> Iterator[tuple[list[int], Batch]]:
-        """The rows of `units`, and their batch on the device, in parts that fit. A unit is never divided."""
+    def micro_batches(
+        self, batch: Batch, units: list[list[int]], model: Any = None
+    ) -> Iterator[tuple[list[int], Batch]]:
+        """This rank's rows of `units`, and their batch on the device, in parts that fit. A unit is never divided."""
+        units = self.placement.share(batch, units)
         sequences = [[each for row in unit for each in batch.episodes[row].sequences] for unit in units]
-        for part in self.scorer.split(sequences):
+        for part in self.placement.in_step(self.scorer.split(sequences), partial(self.scorer, model=model)):
             rows = [row for unit in part for row in units[unit]]
             yield rows, batch.take(rows, self.agent.device)
 
     def predict(self, batch: Batch, *, entropy: bool = False, heads: bool = False, model: Any = None) -> Prediction:
         """Score a micro-batch, with the policy or with another model."""
         sequences = [each for episode in batch.episodes for each in episode.sequences]
-        scores, sampled = self.scorer(sequences, batch.temperature, entropy=entropy, model=model), batch.sampled
-        logprobs = spread(scores.logprobs, sampled)
+        with self.placement.ranks.in_touch():
+            scores = self.scorer(sequences, batch.temperature, entropy=entropy, model=model)
+        logprobs = spread(scores.logprobs, sampled := batch.sampled)
         outputs = self.heads(scores.hidden, batch.actions[sampled]) if heads else {}
         return Prediction(
             logprobs,
@@ -157,7 +182,7 @@ class Learner:
 
     def save(self, folder: Path) -> None:
         """Write a folder that `from_pretrained` opens, with the heads and the optimizer beside the model."""
-        self._write(self.weights.model, folder)
+        self.placement.save(folder, self._write)
 
     def _write(self, model: Any, folder: Path) -> None:
         with without_progress_bars():
@@ -165,8 +190,8 @@ class Learner:
         if hasattr(model, "peft_config"):  # peft saves only its adapters.
             save_endings(model, folder)
         self.agent.tokenizer.save_pretrained(folder)
-        if self._template:
-            (folder / "chat_template.jinja").write_text(self._template, encoding="utf-8")
+        if template := self._config.chat_template:
+            (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
         self.heads.save(folder)
         self.optimizer.save(folder / OPTIMIZER)
 
@@ -178,12 +203,17 @@ class Learner:
             )
 
     def load(self, folder: Path) -> None:
-        self._load_weights(folder)
+        (self.policy.added or self.placement).load(folder)
         self.heads.load(folder)
         self.optimizer.load(folder / OPTIMIZER)
 
-    def _load_weights(self, folder: Path) -> None:
-        load_weights(self.agent.model, folder)
+
+def _placement(agent: ModelAgent, weights: Weights, config: TrainConfig, ranks: Ranks) -> Placement:
+    if ranks.count == 1 or not config.shard:
+        return Replicated(weights, config.optimizer, ranks)
+    from .shards import Sharded  # It is slow to import.
+
+    return Sharded(agent, weights, config.optimizer, ranks)
 
 
 def _minibatches(units: list[list[int]], size: int, order: random.Random) -> list[list[int]]:

@@ -64,9 +64,16 @@ class Ranks:
     def combine(self, tensors: Iterable[Tensor], how: Any = dist.ReduceOp.SUM) -> None:
         """Reduce each tensor over the ranks, in place."""
         with self.in_touch():
-            started: list[Any] = [dist.all_reduce(tensor, how, async_op=True) for tensor in tensors]
+            started: list[Any] = [dist.all_reduce(tensor, how, async_op=True) for tensor in tensors if self.count > 1]
             for work in started:
                 work.wait()
+
+    @torch.no_grad()
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
+        """Give every rank the first one's values, since a model that each process made for itself may differ."""
+        with self.in_touch():
+            for tensor in tensors if self.count > 1 else ():
+                dist.broadcast(tensor, 0)
 
     def share(self, costs: Sequence[int]) -> list[int]:
         """The indices of this rank's items. Each, from the dearest down, goes to the rank that has least so far."""

@@ -100,7 +100,7 @@ class Rounds:
         """How the run goes beyond one process that plays and trains in turn, if it does."""
         config, stale = self.config, self.config.most_stale
         parts = {
-            f"{self.ranks.count} ranks" + ", sharded" * self.trainer.learner.sharded: self.ranks.count > 1,
+            f"{self.ranks.count} ranks" + ", sharded" * self.trainer.learner.placement.sharded: self.ranks.count > 1,
             f"sampling on {', '.join(config.vllm.urls) or 'vLLM'}": config.backend == "vllm",
             f"episodes from {config.buffer.source or 'explorers'}": config.reads_buffer,
             f"at most {stale} update{'s' * (stale > 1)} stale": stale,
@@ -125,11 +125,11 @@ class Rounds:
     @property
     def actor(self) -> Actor:
         if self._actor is None:
-            trainer, masters = self.trainer, self.trainer.learner.masters
+            trainer, masters = self.trainer, self.trainer.learner.placement.masters
             if self.config.backend == "vllm":
                 self._actor = Served(trainer.agent, masters, self.config, self._place, self.ranks.leads)
             else:
-                is_busy = self.overlaps or trainer.learner.sharded
+                is_busy = self.overlaps or trainer.learner.placement.sharded
                 self._actor = Copy(trainer.agent, masters) if is_busy else Actor(trainer.agent)
         return self._actor
 

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,11 +16,13 @@ from ..agents import ModelAgent, TokenSequence
 from ..agents.hardware import free_memory
 from ..agents.network import Network
 from ..agents.plain import padded_hidden, rope_switch
+from ..agents.policy import Policy
 from ..agents.tree import Tree
 from ..agents.types import common_length
 from ..envs import UsageError
 from ..interactions import InteractionDataProto
 from .scoring_head import head_scores
+from .trunk import FrozenBlocks, blocks_of
 
 States = tuple[Tensor, np.ndarray]
 """Hidden states [M, H], and which of them predicts each sampled token [N]."""
@@ -35,19 +38,39 @@ class Scores(NamedTuple):
 
 
 class Scorer:
-    def __init__(self, agent: ModelAgent, token_budget: int | None = None, logit_budget: int | None = None) -> None:
+    def __init__(
+        self,
+        agent: ModelAgent,
+        token_budget: int | None = None,
+        logit_budget: int | None = None,
+        policy: Policy | None = None,
+    ) -> None:
         """A micro-batch holds `token_budget` distinct tokens, and a chunk of the output layer `logit_budget` logits."""
         if not isinstance(agent, ModelAgent):
             raise UsageError("only an agent with a transformers model in this process can be scored")
-        self.agent, on_cpu = agent, agent.device.type == "cpu"
-        self._most_kept = token_budget or min(_tokens_that_fit(agent), 32768)
-        # Past these sizes a CPU gains no speed. Its kernels keep half as much of a token as the stock layers do.
-        enough = 32768 if not on_cpu else 4096 if agent.traits.cpu_kernels else 2048
-        self.token_budget = token_budget or min(self._most_kept, enough)
-        self.logit_budget = logit_budget or (1 << 26 if on_cpu else 1 << 28)
+        self.agent, self.policy = agent, policy or agent.policy
+        self._most_kept = token_budget or min(_tokens_that_fit(agent), 32768) // self.policy.activations
+        self.token_budget = token_budget or min(self._most_kept, agent.kernels.full_speed_tokens)
+        self.logit_budget = logit_budget or (1 << 26 if agent.device.type == "cpu" else 1 << 28)
+        self.frozen_blocks = FrozenBlocks(0, agent.device)
+
+    @torch.enable_grad()
+    def reuse_frozen_blocks(self) -> None:
+        """Run the model's frozen lower blocks once for all the passes of a step, if that changes no result.
+
+        It would if the upper blocks need anything else from them, such as their keys, or if a weight below trains.
+        """
+        trains = [any(weight.requires_grad for weight in block.parameters()) for block in blocks_of(self.agent.model)]
+        if depth := [*trains, True].index(True) * self.agent.fast:
+            self.frozen_blocks, sound = FrozenBlocks(depth, self.agent.device), False
+            probe = [TokenSequence([*range(8)], [0] + [1] * 7)]
+            with suppress(Exception):  # Some blocks take or give more than one tensor.
+                sound = torch.equal(self(probe).hidden, self(probe).hidden) and bool(self.frozen_blocks.kept)
+            self.frozen_blocks = FrozenBlocks(depth * sound, self.agent.device)
 
     def split(self, units: Sequence[Sequence[TokenSequence]]) -> list[list[int]]:
         """Deal units (an episode, a pair) into micro-batches, by index. One that is over the budget gets its own."""
+        units = self.policy.with_inserts(units)
         batches, tokens = self._fill(units, self.token_budget)
         if 1 < len(batches) <= 4:  # as many, but of even size, hold less memory at the peak
             even, _ = self._fill(units, min(self.token_budget, 1.05 * tokens / len(batches)))
@@ -92,26 +115,27 @@ class Scorer:
         self, sequences: Sequence[TokenSequence], temperature: float = 1.0, *, entropy: bool = False, model: Any = None
     ) -> Scores:
         """Score under the distribution that the sampler draws from. `model`, a reference, replaces the agent's."""
-        network = self.agent.network(model)
-        sequences = [sequence for sequence in sequences if 1 in sequence.mask]
-        if not sequences:
-            nothing = torch.zeros(0, network.width, device=network.device, requires_grad=True)
+        if not (sequences := [sequence for sequence in sequences if 1 in sequence.mask]):
+            width = self.agent.model.get_output_embeddings().weight.shape[1]
+            nothing = torch.zeros(0, width, device=self.agent.device, requires_grad=True)
             return Scores(nothing.sum(1), nothing.sum(1) if entropy else None, nothing)
-        places = [np.flatnonzero(sequence.mask) for sequence in sequences]
-        states, nodes = (self._tree_states if self.agent.fast else self._padded_states)(network, sequences, places)
-        pairs = [(sequence, at.tolist()) for sequence, at in zip(sequences, places, strict=True)]
-        targets, legal = (
-            [s.tokens[at] for s, ats in pairs for at in ats],
-            [s.legal.get(at) for s, ats in pairs for at in ats],
-        )
+        network, read = self.policy.read(sequences, model, self._save_memory_if_over)
+        places = [np.flatnonzero(sequence.mask) for sequence in read]
+        states, nodes = (self._tree_states if self.agent.fast else self._padded_states)(network, read, places)
         # In float32, since a state that predicts for many episodes sums their gradients.
-        states = states.float()
-        scores = head_scores(network, states, nodes, targets, legal, temperature or 1.0, entropy, self.logit_budget)
-        hidden = states[torch.from_numpy(nodes)].to(network.dtype)
-        return Scores(scores[:, 0], scores[:, 1] if entropy else None, hidden)
+        states, temperature = states.float(), temperature or 1.0
+        hidden = states[torch.from_numpy(nodes)]
+        if self.policy.head:
+            scores = self.policy.head(hidden, sequences, temperature, model)
+        else:
+            sampled = [(sequence, at) for sequence in sequences for at in np.flatnonzero(sequence.mask).tolist()]
+            targets, legal = [s.tokens[at] for s, at in sampled], [s.legal.get(at) for s, at in sampled]
+            scores = head_scores(network, states, nodes, targets, legal, temperature, entropy, self.logit_budget)
+        return Scores(scores[:, 0], scores[:, 1] if entropy else None, hidden.to(network.dtype))
 
     def _tree_states(self, network: Network, sequences: list[TokenSequence], places: list[np.ndarray]) -> States:
         tree = Tree.pack([_context(sequence) for sequence in sequences])
+        self.frozen_blocks.attach(network, tree, sequences)
         self._save_memory_if_over(network, len(tree.tokens))
         nodes = np.concatenate([path[at - 1] for path, at in zip(tree.paths, places, strict=True)])
         rows, nodes = np.unique(nodes, return_inverse=True)  # so that shared states sum their gradients in float32
@@ -170,9 +194,7 @@ def _tokens_that_fit(agent: ModelAgent) -> int:
 
 def score(agent: ModelAgent, data: InteractionDataProto) -> Tensor:
     """The log-prob of each sampled token under the current weights, and 0 elsewhere.  -> [B, P + R]"""
-    from .memory import MemoryAgent, WeaverScorer
-
-    sequences, scorer = data.sequences(), WeaverScorer(agent) if isinstance(agent, MemoryAgent) else Scorer(agent)
+    sequences, scorer = data.sequences(), Scorer(agent)
     temperatures = torch.tensor(
         [episode.temperature for episode in data.no_tensor_batch["episodes"]], dtype=torch.float64
     )

@@ -5,7 +5,7 @@ checkpoint holds the model whole and a file of moments from each rank, and opens
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +16,16 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ..agents import TokenSequence
+from ..agents import ModelAgent, TokenSequence
 from ..agents.view import unwrap
 from ..envs import UsageError
-from .batch import Batch
-from .config import AlgorithmConfig, OptimizerConfig, TrainConfig
+from .config import OptimizerConfig
 from .masters import Masters, rebuilt
 from .optimizer import Optimizer
-from .parallel import ParallelLearner
+from .placement import Placement, Score
 from .ranks import Ranks
 from .run_folder import OPTIMIZER
-from .scoring import Scorer
-from .weights import load_weights
+from .weights import Weights, load_weights
 
 _IDLE = TokenSequence([0, 0], [0, 1], [0.0, 0.0], [-1, 0])
 
@@ -98,51 +96,36 @@ class ShardedOptimizer(Optimizer):
         return whole[self.ranks.index * size :][:size]
 
 
-class ShardedLearner(ParallelLearner):
+class Sharded(Placement):
     sharded = True
-    optimizer: ShardedOptimizer  # pyright: ignore[reportIncompatibleVariableOverride]
 
-    def __init__(self, agent: Any, config: TrainConfig, ranks: Ranks) -> None:
+    def __init__(self, agent: ModelAgent, weights: Weights, config: OptimizerConfig, ranks: Ranks) -> None:
         if not agent.fast:  # There the number of passes in a micro-batch depends on its rows.
             raise UsageError(f"shard needs the fast path, and this model runs in {agent.path}")
-        super().__init__(agent, config, ranks)
-        if agent.kernels:
-            agent.kernels.compiler = None
+        self.ranks, agent.compiles = ranks, False
+        ranks.broadcast(weights.trainable.values())
         mesh = init_device_mesh(agent.device.type, (ranks.count,))
         self.masters = self._shards = Shards(agent.model, mesh, agent.dtype)
-        if self.weights.reference is not None:
-            Shards(self.weights.reference, mesh, agent.dtype)
-        self.optimizer = ShardedOptimizer(self.weights.trainable, config.optimizer, ranks)
-        self.replicated = [weight for weight in self.heads.parameters() if weight.requires_grad]
-        self.scorer = Scorer(agent, config.token_budget)
-        self._scored: Any = None
+        if weights.reference is not None:
+            Shards(weights.reference, mesh, agent.dtype)
+        self.optimizer = self._optimizer = ShardedOptimizer(weights.trainable, config, ranks)
+        self.replicated = [weight for weight in weights.heads.parameters() if weight.requires_grad]
 
-    def micro_batches(self, batch: Batch, units: list[list[int]]) -> Iterator[tuple[list[int], Batch]]:
-        """This rank's share, and then passes that count for nothing until the busiest rank is through."""
-        for part in super().micro_batches(batch, units):
+    def in_step(self, micro_batches: list[list[int]], score: Score) -> Iterator[list[int]]:
+        """After its own, this rank makes passes that count for nothing until the busiest is through."""
+        for part in micro_batches:
             self.ranks.gather(True)
             yield part
         while any(self.ranks.gather(False)):
-            idle = self.scorer([_IDLE], model=self._scored).logprobs
-            if idle.requires_grad:
-                (0 * idle.sum()).backward()
+            with self.ranks.in_touch():
+                if (idle := score([_IDLE]).logprobs).requires_grad:
+                    (0 * idle.sum()).backward()
 
-    def _consult_reference(self, batch: Batch, rows: Sequence[int]) -> None:
-        self._scored = self.weights.reference
-        try:
-            super()._consult_reference(batch, rows)
-        finally:
-            self._scored = None
-
-    def _accumulate(self, batch: Batch, rows: list[int], size: int, config: AlgorithmConfig, sums: Any) -> None:
-        with self.ranks.in_touch():
-            super()._accumulate(batch, rows, size, config, sums)
-
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, write: Callable[[Any, Path], None]) -> None:
         model = self._shards.copy(None, "cpu", wanted=self.ranks.leads)
         folder = self.ranks.first(folder.resolve)
         if self.ranks.leads:
-            self._write(model, folder)
+            write(model, folder)
         else:
             self.optimizer.save(file := folder / OPTIMIZER.replace(".", f"-{self.ranks.index:05d}."))
             with open(file) as written:  # The first rank cannot flush what another machine has cached.
@@ -150,9 +133,9 @@ class ShardedLearner(ParallelLearner):
         self.ranks.gather(None)
 
     @torch.no_grad()
-    def _load_weights(self, folder: Path) -> None:
+    def load(self, folder: Path) -> None:
         self._shards.root.reshard()
-        trained = self.optimizer.sharded
+        trained = self._optimizer.sharded
         model = rebuilt(self._shards.model, {name: torch.empty(weight.shape) for name, weight in trained.items()})
         load_weights(model, folder)
         for name, whole in model.named_parameters():

@@ -19,10 +19,10 @@ from .batch import Batch
 from .config import AlgorithmConfig, TrainConfig
 from .evaluation import Evaluator
 from .interrupts import Interrupts
+from .learner import Learner
 from .metrics import log_advantages, play_stats, policy_stats
 from .observers import Observer, Printer
 from .optimizer import learning_rate
-from .parallel import learner_for
 from .play import Player, TextFunction, agent_for
 from .ranks import Ranks
 from .registry import SAMPLE_STRATEGIES, register_trainer
@@ -96,7 +96,7 @@ class Trainer:
             raise UsageError(f"{name_of(config.model)} has no weights to train; its episodes can be `data` for sft")
         if logit_mask is not None:
             self.agent.logit_mask = torch.as_tensor(logit_mask, dtype=torch.bool)
-        self.learner = learner_for(self.agent, config, self.ranks)
+        self.learner = Learner(self.agent, config, self.ranks)
         self.agent.version = 0
         if self.folder.checkpoints():
             self.learner.require_first_reference()
@@ -228,7 +228,7 @@ class Trainer:
 
     def sample(self, prompts: Sequence[Any], length: int | None = None, n_samples: int | None = None) -> list[str]:
         """Replies of up to `length` tokens, drawn as in evaluation. `n_samples` goes round the prompts in order."""
-        agent = self.rounds.latest() if self.learner.sharded else self.agent
+        agent = self.rounds.latest() if self.learner.placement.sharded else self.agent
         return self.evaluator.sample(agent, self.learner.heads, prompts, length, n_samples)
 
     def save(self, directory: str | Path | None = None) -> Path:
@@ -242,7 +242,7 @@ class Trainer:
         else:
             path = self.folder.free_place(Path(directory))
         if not self.ranks.leads:
-            if self.learner.sharded:
+            if self.learner.placement.sharded:
                 self.learner.save(path)
             return path
         try:
@@ -320,7 +320,7 @@ class Trainer:
         crashed = not isinstance(error, KeyboardInterrupt | EnvError | UsageError | ConnectionError)
         if crashed and self.config.most_stale:  # With overlap, only a scheduled checkpoint resumes exactly.
             return False
-        is_whole = self.ranks.leads and not (self._interrupts.held or self.learner.sharded)
+        is_whole = self.ranks.leads and not (self._interrupts.held or self.learner.placement.sharded)
         return is_whole and not self.folder.is_saved(self.progress.step)
 
     def _checkpoint(self, save_fn: Callable[[dict[str, Any]], Any] | None) -> None:

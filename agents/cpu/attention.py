@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..attention import Run
-from . import require_first_order
+from ..linear import require_first_order
 from .chunks import AHEAD, CHUNK, WIDEST, Chunk, as_columns, as_pairs, clear, fetch_rows, mix, multiply_keys, scatter
 from .launching import Kernel
 from .vectors import (

@@ -18,7 +18,7 @@ from numba import types
 from numba.core import cgutils
 from torch import Tensor
 
-from . import require_first_order
+from ..linear import require_first_order
 from .vectors import INDEX, Pointer, inlined, intrinsic, jit, scratch
 
 _KINDS = {

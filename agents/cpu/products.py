@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import require_first_order
+from ..linear import require_first_order
 from .launching import Kernel
 from .vectors import (
     FEATURES,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import require_first_order
+from ..linear import require_first_order
 from .launching import Kernel, Operation
 from .vectors import FLOAT, LANES, exp, full, function, if_less, inlined, load, store, total
 

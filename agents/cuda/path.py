@@ -3,67 +3,64 @@
 import random
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..attention import Run, UnsupportedError
-from ..network import Network
+from ..attention import HeadShape, Run, UnsupportedError
+from ..network import Kernels, Network
+from ..portable import PortableKernels
 from ..probe import full_precision
 from ..tiled_attention import TiledAttention
 from ..tree import Tree
 from . import head
-from .ahead import AheadScheduler
 from .attention import TreeAttention, tile_length
 from .compiling import LayerCompiler
-from .runner import GraphRecorder, Heads, KernelRunner
+from .runner import GraphRecorder, KernelRunner
 
 _WORTH_COMPILING = 100_000_000
 """Weights. A smaller model gains too little in a run to win the compilation back."""
 
 
-class Kernels:
-    scheduler = AheadScheduler
-
+class CudaKernels(PortableKernels):
     def __init__(self, network: Network) -> None:
         """Raises `UnsupportedError` if anything gives another result than the portable code."""
-        self.device, self.dtype, self.tile = network.device, network.dtype, tile_length(network.model.config)
-        self.layers, waits = _survey(network)
-        self.recorder: Any = GraphRecorder if self.device.type == "cuda" and not waits else None
+        super().__init__(network.device)
+        self.dtype, self.tile = network.dtype, tile_length(network.model.config)
+        self.recorder: Any = GraphRecorder if _can_be_recorded(network) else None
+        self.name = " with Triton kernels" + " and CUDA graphs" * bool(self.recorder)
         large = network.model.num_parameters() >= _WORTH_COMPILING
         self.compiler = LayerCompiler() if self.recorder and large else None
         with torch.inference_mode(False), torch.enable_grad(), full_precision():
-            for heads in set(self.layers.values()):
+            for heads in set(network.traits.layers.values()):
                 self._prove_attention(network, heads)
             self._prove_head(network)
         self._prove_runner(network)
 
-    def adopt(self, network: Network, training: bool) -> None:
-        """Serve a network. Only a run that has gone past its first update is taken to be long enough to compile."""
-        if (network.device, network.dtype) == (self.device, self.dtype):
-            network.kernels = self
-            if self.compiler and training:
-                self.compiler(network.model)
+    def serving(self, device: torch.device, dtype: torch.dtype) -> Kernels:
+        return self if (device, dtype) == (self.device, self.dtype) else PortableKernels(device)
+
+    def compile(self, network: Network) -> None:
+        if self.compiler:
+            self.compiler(network.model)
 
     def runner(self, network: Network, capacity: int) -> KernelRunner:
-        return KernelRunner(network, capacity, self.layers, self.recorder)
+        return KernelRunner(network, capacity, self.recorder)
 
-    def tree_attention(self, runs: Sequence[Run]) -> TreeAttention:
+    def tree_attention(self, network: Network, runs: Sequence[Run]) -> TreeAttention:
         return TreeAttention(runs, self.device, self.tile)
 
-    @staticmethod
-    def scores(network: Network, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        """Each target's log-prob and the entropy, for a model without a logit offset.  [N, H], [N] -> [N, 2]"""
-        rule = network.traits.rule
-        return head.scores(network.project(hidden), targets, rule.scale, rule.cap, temperature)
+    def scores(self, network: Network, hidden: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Tensor:
+        if (rule := network.traits.rule).offset is None:
+            return head.scores(network.project(hidden), targets, rule.scale, rule.cap, temperature)[:, : 1 + entropy]
+        return super().scores(network, hidden, targets, temperature, entropy)
 
-    def _prove_attention(self, network: Network, heads: Heads) -> None:
+    def _prove_attention(self, network: Network, heads: HeadShape) -> None:
         trunk = [0] * 70
         tree = Tree.pack([trunk + [1] * 9, [*trunk, 2], [3] * 5])
         shapes = (heads.queries, heads.size), (heads.keys, heads.size), (heads.keys, heads.value_size)
-        portable, ours = TiledAttention(tree.runs, network), self.tree_attention(tree.runs)
+        portable, ours = TiledAttention(tree.runs, network), self.tree_attention(network, tree.runs)
         rest = heads.size**-0.5, heads.window, heads.softcap
         shapes = [(len(tree.tokens), *shape) for shape in shapes]
         self._compare(
@@ -101,7 +98,7 @@ class Kernels:
         tokens = random.Random(0).choices(range(network.vocabulary), k=9)
         slots = torch.arange(len(tokens), device="cpu").numpy()
         if self.recorder:
-            runners = [KernelRunner(network, len(tokens), self.layers, recorder) for recorder in (self.recorder, None)]
+            runners = [KernelRunner(network, len(tokens), recorder) for recorder in (self.recorder, None)]
             for start, end in (0, 5), (5, 8), (8, 9):
                 batch = tokens[start:end], [Run(slots[:end], end - start)], [end - start - 1]
                 self._require_close("graph", *(runner.forward(*batch) for runner in runners))
@@ -113,28 +110,26 @@ class Kernels:
 
 
 @torch.no_grad()
-def _survey(network: Network) -> tuple[dict[int, Heads], bool]:
-    """What each layer asks of attention, and whether the host waits for the device in a pass, which no graph can."""
-    layers: dict[int, Heads] = {}
+def _can_be_recorded(network: Network) -> bool:
+    """Whether a pass runs on a GPU without the host waiting for it, which no graph can."""
 
-    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, *rest: Any) -> Tensor:
+    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
         if not q.dtype == k.dtype == v.dtype == network.dtype:
             raise UnsupportedError("its attention has a precision of its own")
-        layers[layer] = Heads(q.shape[1], k.shape[1], q.shape[2], v.shape[2], *rest)
         return q.new_zeros(*q.shape[:2], v.shape[2])
 
     ids = torch.arange(2, device=network.device)[None]
     inputs = {"input_ids": ids, "position_ids": ids, "use_cache": False, "attend": attend}
     network.body(**inputs)
-    waits = True
-    if ids.is_cuda:
-        before = torch.cuda.get_sync_debug_mode()
-        with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
-            torch.cuda.set_sync_debug_mode("error")
-        try:
-            with suppress(RuntimeError):  # as where experts are picked in Python
-                network.body(**inputs)
-                waits = False
-        finally:
-            torch.cuda.set_sync_debug_mode(before)
-    return layers, waits
+    if not ids.is_cuda:
+        return False
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        network.body(**inputs)
+    except RuntimeError:  # as where experts are picked in Python
+        return False
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+    return True

@@ -7,18 +7,18 @@ hold the addresses of a rollout's weights and pool, so they are freed with them 
 import gc
 import threading
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..attention import Run
-from ..network import Network
-from ..runner import Runner, grown
+from ..network import Network, Runner
+from ..runner import grown
 from .attention import Layout, Pool, tile_length
 
 BUCKETS = (16, 32, 64, 128, 192, 256, 320, 384, 512, 768, 1024, 1536, 2048, 3072, 4096)
@@ -27,17 +27,6 @@ Recorder = Callable[[Pass], Pass]
 """Records the device's work in a pass without doing it, and gives a function that does it."""
 
 _capturing = threading.Lock()
-
-
-class Heads(NamedTuple):
-    """What one layer asks of attention."""
-
-    queries: int
-    keys: int
-    size: int
-    value_size: int
-    window: int | None
-    softcap: float | None
 
 
 @contextmanager
@@ -83,28 +72,25 @@ class GraphRecorder:
 class KernelRunner(Runner):
     """Without a `recorder`, it launches every kernel of every pass."""
 
-    max_tokens = BUCKETS[-1]
+    max_tokens, asynchronous = BUCKETS[-1], True
 
     def __init__(
         self,
         network: Network,
         capacity: int,
-        layers: Mapping[int, Heads],
         recorder: Callable[[torch.device], Recorder] | None,
         first_size: int = 1 << 18,
     ) -> None:
         """The pool starts with `first_size` slots, and the buffer with a few times as many numbers. Both can grow."""
-        super().__init__(network, capacity)
+        self.network, self.capacity = network, capacity
         self.tile, self._recorder = tile_length(network.model.config), recorder
         empty = partial(torch.empty, 0, dtype=network.dtype, device=network.device)
         self.pool = {
             layer: (empty(heads.keys, heads.size), empty(heads.keys, heads.value_size))
-            for layer, heads in layers.items()
+            for layer, heads in network.traits.layers.items()
         }
         self._buffer = torch.empty(8 * first_size, dtype=torch.int32, device=network.device)
         self._grow_pool(first_size)
-        self.drawn: Tensor | None = None
-        """Tokens on the device. Once there are any, a negative token `-1 - i` stands for `drawn[i]`."""
 
     def _grow_pool(self, slots: int) -> None:
         self._spare = min(slots, self.capacity)
@@ -119,7 +105,6 @@ class KernelRunner(Runner):
         self._record = self._recorder and self._recorder(self.network.device)
 
     def forward(self, tokens: list[int], runs: list[Run], rows: list[int]) -> Tensor:
-        """Store the keys of the runs' new `tokens`, and give the final hidden states at `rows` of them.  -> [N, H]"""
         size = BUCKETS[bisect_left(BUCKETS, len(tokens))]
         staged = self._stage(size, tokens, runs, rows)
         if len(staged) > len(self._buffer):

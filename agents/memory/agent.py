@@ -13,12 +13,14 @@ from ..api import is_api
 from ..engine import Engine, Stepper
 from ..linear import share_layouts
 from ..model_agent import ModelAgent
+from ..policy import Policy
 from ..settings import explained
 from ..token_agent import TokenAgent
 from ..types import Reply, Request
 from .config import MemoryConfig, is_memory, read_record
 from .loom import Points
 from .parts import Memory, frozen_twin
+from .policies import TriggerPolicy, WeaverPolicy
 from .stepper import MemorySampling, MemoryStepper
 
 
@@ -38,6 +40,15 @@ class MemoryAgent(ModelAgent):
     @property
     def path(self) -> str:
         return f"{super().path}, with a weaver{' and a trigger' if self.memory.trigger else ''}"
+
+    @property
+    def policy(self) -> Policy:
+        return WeaverPolicy(self.network, self.memory, self.hosts["weaver"], self.points, self.max_context)
+
+    @property
+    def trained_policy(self) -> Policy:
+        trains_text = self.memory_config.train == "weaver"
+        return self.policy if trains_text else TriggerPolicy(self.hosts["trigger"].network, self.memory)
 
     async def reply(self, request: Request) -> Reply:
         sampling, lengths, most = request.sampling, self.points.lengths, request.max_context
@@ -59,7 +70,7 @@ class MemoryAgent(ModelAgent):
             networks[part] = self.hosts[part].network(getattr(self.memory, part).lm, frozen=True)
         share_layouts(network.model for network in networks.values())
         slots = self._slots(sum(host.traits.slot_size for host in self.hosts.values()))
-        return MemoryStepper(self.memory, self.points, networks, partial(self._runner, slots=slots), self.guide)
+        return MemoryStepper(self.memory, self.points, networks, slots, self.guide)
 
     def _stamp(self) -> Callable[[], object]:
         weights = list(self.memory.own().values())

@@ -5,7 +5,7 @@ stand among the tokens, and the prefix cache and the tree share them by content 
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import count
@@ -161,14 +161,3 @@ def _with_rows(inputs: Tensor, rows: dict[int, Tensor]) -> Tensor:
     if not rows:
         return inputs
     return inputs.index_copy(0, torch.tensor(list(rows), device=inputs.device), torch.stack(list(rows.values())))
-
-
-def embedded(network: Network, embed: Callable[[Tensor], Tensor]) -> Network:
-    """`network`, with `embed` ([T] -> [T, H]) in place of its table of embeddings."""
-
-    def body(input_ids: Tensor, **inputs: Any) -> tuple[Tensor, Any]:
-        return network.body(inputs_embeds=embed(input_ids[0])[None].to(network.dtype), **inputs)
-
-    twin: Any = copy.copy(network)
-    twin.body = body
-    return twin

@@ -5,7 +5,6 @@ pass, and the others go on.
 """
 
 import random
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -17,14 +16,12 @@ from ..attention import Run
 from ..cache import Path
 from ..draft import Draft
 from ..drawing import Guide, draw, sample
+from ..insert_runner import InsertRunner
 from ..network import Network
-from ..runner import Runner
 from ..scheduler import Scheduler
 from ..types import Decision, Latents, Sampling, TokenSequence, Transcript
-from .loom import Loom, Points, Woven, embedded
-from .parts import Memory, embedding_width
-
-Start = Callable[[Network], Runner]
+from .loom import Loom, Points, Woven
+from .parts import Memory
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,26 +31,11 @@ class MemorySampling(Sampling):
     trigger_temperature: float = 0.0
 
 
-class _EmbeddingRunner(Runner):
-    """Runs a pass on embeddings. They go through one buffer, so that a recorded GPU graph finds them too."""
-
-    def __init__(self, network: Network, start: Start, embed: Callable[[Sequence[int]], Tensor]) -> None:
-        inputs = torch.empty(0, dtype=network.dtype, device=network.device)
-        self._inner = start(embedded(network, lambda ids: inputs[: len(ids)]))
-        super().__init__(network, self._inner.capacity)
-        self.max_tokens, self._embed = self._inner.max_tokens, embed
-        self._inputs = inputs.resize_(self.max_tokens, embedding_width(network.model)).zero_()
-
-    def forward(self, tokens: list[int], runs: list[Run], rows: list[int]) -> Tensor:
-        self._inputs[: len(tokens)] = self._embed(tokens)
-        return self._inner.forward([0] * len(tokens), runs, rows)
-
-
-class _WeaverRunner(_EmbeddingRunner):
+class _WeaverRunner(InsertRunner):
     """Keeps the latent of every query that passes through, however the scheduler cuts an insertion."""
 
-    def __init__(self, network: Network, start: Start, loom: Loom) -> None:
-        super().__init__(network, start, loom.weaver_inputs)
+    def __init__(self, network: Network, slots: int, loom: Loom) -> None:
+        super().__init__(network, slots, loom.weaver_inputs)
         self._loom = loom
 
     def forward(self, tokens: list[int], runs: list[Run], rows: list[int]) -> Tensor:
@@ -78,18 +60,18 @@ class _Strand:
 
 class MemoryStepper:
     def __init__(
-        self, memory: Memory, points: Points, networks: dict[str, Network], start: Start, guide: Guide | None
+        self, memory: Memory, points: Points, networks: dict[str, Network], slots: int, guide: Guide | None
     ) -> None:
-        """`networks` are those of the reasoner, the weaver and any trigger; `start` gives one a runner."""
+        """`networks` are those of the reasoner, the weaver and any trigger. Each gets a pool of `slots`."""
         self.points, self.guide, self.trigger = points, guide, memory.trigger
         self.reasoner = networks["reasoner"]
         self.loom = Loom(memory.weaver, self.reasoner)
         self.schedulers = {
-            "reasoner": Scheduler(_EmbeddingRunner(self.reasoner, start, self.loom.reasoner_inputs)),
-            "weaver": Scheduler(_WeaverRunner(networks["weaver"], start, self.loom)),
+            "reasoner": Scheduler(InsertRunner(self.reasoner, slots, self.loom.reasoner_inputs)),
+            "weaver": Scheduler(_WeaverRunner(networks["weaver"], slots, self.loom)),
         }
         if self.trigger:
-            self.schedulers["trigger"] = Scheduler(start(networks["trigger"]))
+            self.schedulers["trigger"] = Scheduler(networks["trigger"].kernels.runner(networks["trigger"], slots))
         self._strands = WeakKeyDictionary[Transcript, _Strand]()
 
     def step(self, drafts: list[Draft]) -> None:

@@ -9,13 +9,12 @@ import torch
 from games import Chatter
 
 from turngym.agents import TokenSequence, load_agent
-from turngym.agents.probe import probe
 from turngym.envs import UsageError
 from turngym.interactions import InteractionConfig, InteractionManager
 from turngym.rl.scoring import Scorer, score
 
 FAST = ["gpt2", "llama", "qwen3", "gemma2", "mistral", "mixtral", "granite", "cohere"]
-PLAIN = ["gpt_oss", "lfm2", "mamba", "t5"]
+PLAIN = ["phimoe", "gpt_oss", "lfm2", "mamba", "t5"]
 SHARP = {"initializer_range": 0.2}  # at the default, attention is so even that a wrong mask would pass
 WIDE = {"hidden_size": 128, "intermediate_size": 160, "head_dim": 64, "vocab_size": 288}
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
@@ -63,10 +62,10 @@ def assert_matches_stock(agent, episodes, temperature=1.0, **budgets):
         torch.testing.assert_close(ours.grad, stock.grad, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("family", [*FAST, "phimoe", *PLAIN])
+@pytest.mark.parametrize("family", [*FAST, *PLAIN])
 def test_logprobs_and_gradients_match_with_a_pool_that_must_evict(family):
     agent = tiny.agent(family, config=SHARP, pool_tokens=200)
-    assert agent.fast == (family in FAST) or family == "phimoe", agent.path
+    assert agent.fast == (family in FAST), agent.path
     episodes = play(agent)
     assert sum(len(episode.sequences[-1].tokens) for episode in episodes) > 2 * 200
     assert_matches_stock(agent, episodes)
@@ -267,7 +266,7 @@ def test_the_probe_runs_in_full_precision_and_leaves_a_programs_setting_as_it_wa
     model.model.norm.register_forward_hook(lambda *_: seen.add(products.fp32_precision))
     before, products.fp32_precision = products.fp32_precision, "tf32"
     try:
-        assert probe(model).why_plain is None
+        assert load_agent(model, tiny.tokenizer()).fast
         assert (seen, products.fp32_precision) == ({"ieee"}, "tf32")
     finally:
         products.fp32_precision = before

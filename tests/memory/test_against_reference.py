@@ -9,10 +9,10 @@ import tiny
 import torch
 
 from turngym.agents import Request, load_agent
-from turngym.agents.runner import Runner
+from turngym.agents.runner import PoolRunner
 from turngym.interactions import InteractionConfig, InteractionManager
 from turngym.rl import score
-from turngym.rl.memory import TriggerScorer, WeaverScorer, decisions_as_actions
+from turngym.rl.scoring import Scorer
 
 WORDS = ["Task", "more", "a", "b,", "c.", "d", "e,", "f"]
 SIZES = {"prompt_latents_len": 3, "inference_latents_len": 2, "max_inference_aug_num": 2, "r": 4}
@@ -83,7 +83,7 @@ def assert_same_gradients(agent, ours, slow):
 
 def assert_all_agree(agent, episodes, temperature=1.0, gradients=False, budget=None):
     sequences = sequences_of(episodes)
-    ours = WeaverScorer(agent, budget)(sequences, temperature).logprobs
+    ours = Scorer(agent, budget)(sequences, temperature).logprobs
     slow = torch.cat([slow_logprobs(agent, sequence, temperature) for sequence in sequences])
     for first, second in (ours, slow), (recorded(sequences), slow), (recorded(sequences), ours):
         torch.testing.assert_close(first, second, atol=1e-4, rtol=0)
@@ -118,8 +118,8 @@ def test_the_triggers_decisions_match_the_slow_way_gradients_included():
     agent = remembering(memory={"train": "trigger"})
     _, episodes = play(agent, temperature=0.7, weaver_do_sample=True)
     assert {each.inserted for sequence in sequences_of(episodes) for each in sequence.decisions} == {False, True}
-    actions = sequences_of(map(decisions_as_actions, episodes))
-    ours = TriggerScorer(agent)(actions, 0.7).logprobs
+    actions = [*map(agent.trained_policy.actions, sequences_of(episodes))]
+    ours = Scorer(agent, policy=agent.trained_policy)(actions, 0.7).logprobs
     slow = torch.cat([slow_decisions(agent, sequence, 0.7) for sequence in sequences_of(episodes)])
     torch.testing.assert_close(ours, slow, atol=1e-4, rtol=0)
     torch.testing.assert_close(recorded(actions), slow, atol=1e-4, rtol=0)
@@ -158,7 +158,7 @@ def test_a_small_pool_and_short_passes_change_no_reply(monkeypatch):
         ]
 
     expected = tokens()
-    monkeypatch.setattr(Runner, "max_tokens", 5)
+    monkeypatch.setattr(PoolRunner, "max_tokens", 5)
     assert tokens(pool_tokens=90) == expected
 
 
@@ -186,17 +186,17 @@ def test_data_without_decisions_gets_those_that_the_sampler_would_make():
     bare = copy.deepcopy(sequences)
     for sequence in bare:
         sequence.decisions = []
-    torch.testing.assert_close(WeaverScorer(agent)(bare).logprobs, recorded(sequences), atol=1e-4, rtol=0)
+    torch.testing.assert_close(Scorer(agent)(bare).logprobs, recorded(sequences), atol=1e-4, rtol=0)
 
 
 def test_no_part_reads_a_token_twice(monkeypatch):
-    agent, fed, forward = remembering(memory={"trigger": True}), {}, Runner.forward
+    agent, fed, forward = remembering(memory={"trigger": True}), {}, PoolRunner.forward
 
     def counting(runner, tokens, *rest):
         fed[runner] = fed.get(runner, 0) + len(tokens)
         return forward(runner, tokens, *rest)
 
-    monkeypatch.setattr(Runner, "forward", counting)
+    monkeypatch.setattr(PoolRunner, "forward", counting)
     agent.logit_mask = (torch.arange(len(agent.tokenizer)) < 4).expand(len(agent.tokenizer), -1)  # no control tokens
     episodes = play(agent, groups=1, group_size=1, turns=4, trigger_do_sample=True)[1]
     (sequence,) = sequences_of(episodes)
@@ -210,9 +210,9 @@ def test_no_part_reads_a_token_twice(monkeypatch):
 
 
 def test_one_episodes_insertion_holds_up_no_other(monkeypatch):
-    agent, passes, forward = remembering(memory={"max_inference_aug_num": 0}), [], Runner.forward
-    monkeypatch.setattr(Runner, "max_tokens", 8)
-    monkeypatch.setattr(Runner, "forward", lambda runner, *rest: passes.append(runner) or forward(runner, *rest))
+    agent, passes, forward = remembering(memory={"max_inference_aug_num": 0}), [], PoolRunner.forward
+    monkeypatch.setattr(PoolRunner, "max_tokens", 8)
+    monkeypatch.setattr(PoolRunner, "forward", lambda runner, *rest: passes.append(runner) or forward(runner, *rest))
     agent.logit_mask = (torch.arange(len(agent.tokenizer)) < 4).expand(len(agent.tokenizer), -1)
     short, long = (Request([{"role": "user", "content": "a " * count}], max_tokens=10) for count in (1, 200))
 

@@ -17,7 +17,7 @@ from turngym.cli.main import main
 from turngym.envs import UsageError
 from turngym.interactions import InteractionConfig, InteractionManager, read_episodes
 from turngym.rl import RolloutConfig, TrainConfig, evaluate
-from turngym.rl.memory import WeaverScorer
+from turngym.rl.scoring import Scorer
 
 SMALL = {"prompt_latents_len": 2, "inference_latents_len": 1, "r": 4, "delimiters": ["d"]}
 CHATS = [training.chat(word, word) for word in training.WORDS]
@@ -103,7 +103,7 @@ def test_the_model_folder_is_small_and_opens_as_the_agent_that_was_trained(tmp_p
     opened = load_agent(folder, dtype="float32")
     sequences = [each for episode in read_episodes(tmp_path / "run") for each in episode.sequences]
     assert sequences and all(each.decisions for each in sequences)
-    assert torch.equal(*(WeaverScorer(agent)(sequences).logprobs for agent in (opened, trainer.agent)))
+    assert torch.equal(*(Scorer(agent)(sequences).logprobs for agent in (opened, trainer.agent)))
 
     second = training.trainer(tmp_path / "second", model=str(folder), memory={"train": "trigger"})
     assert second.config.memory.prompt_latents_len == 2

@@ -127,7 +127,7 @@ def test_a_trunk_above_weights_that_train_is_not_kept(tmp_path):
     model = tiny.model("llama", training.tokenizer())
     model.model.layers[0].requires_grad_(False)
     trainer = training.trainer(tmp_path, model=model, algorithm={"epochs": 2})
-    assert type(trainer.learner.scorer) is Scorer
+    assert trainer.learner.scorer.frozen_blocks.depth == 0
 
 
 def test_a_model_that_was_trained_in_place_cannot_be_the_reference_of_its_resumed_run(tmp_path):

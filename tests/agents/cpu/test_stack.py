@@ -12,7 +12,7 @@ from turngym.agents import load_agent
 from turngym.agents.attention import Run
 from turngym.agents.cpu import products
 from turngym.agents.cpu.launching import Tape
-from turngym.agents.runner import Runner
+from turngym.agents.runner import PoolRunner
 from turngym.agents.tree import Tree
 
 WIDE = {"hidden_size": 128, "intermediate_size": 160, "head_dim": 64, "num_hidden_layers": 5, "initializer_range": 0.1}
@@ -46,7 +46,7 @@ def wide_agent(shape, dtype="bfloat16"):
 @torch.inference_mode()
 def assert_passes_match_one_whole(agent):
     tokens = random.Random(0).choices(range(200), k=4200)
-    runner, start, got, kept = Runner(agent.network(frozen=True), 5000), 0, [], []
+    runner, start, got, kept = PoolRunner(agent.network(frozen=True), 5000), 0, [], []
     for new in 5, 1, 20, 100, 1, 1000, 1000, 1000, 1000, 70, 3:  # the pool grows on the way
         rows = sorted({0, new - 1}, reverse=True)
         got.append(runner.forward(tokens[start : start + new], [Run(np.arange(start + new), new)], rows))

@@ -19,9 +19,10 @@ from turngym.agents.attention import Run, UnsupportedError
 from turngym.agents.cache import PrefixCache
 from turngym.agents.cuda import compiling, head
 from turngym.agents.cuda.compiling import LayerCompiler
-from turngym.agents.cuda.path import Kernels
+from turngym.agents.cuda.path import CudaKernels
 from turngym.agents.cuda.runner import GraphRecorder, KernelRunner
-from turngym.agents.runner import Runner
+from turngym.agents.portable import PortableKernels
+from turngym.agents.runner import PoolRunner
 from turngym.interactions import InteractionConfig, InteractionManager
 from turngym.rl.scoring import Scorer
 
@@ -37,7 +38,7 @@ def tracer(device):
 def agent_with_kernels(family, device, config=SMALL, **options):
     tokenizer = tiny.tokenizer(words="abcdefgh")
     agent = tiny.agent(family, tokenizer, config, device=device, **({"pool_tokens": 1000} | options))
-    agent.kernels = Kernels(agent.network())
+    agent.kernels = CudaKernels(agent.network())
     return agent
 
 
@@ -57,7 +58,7 @@ def learn(agent, sequences, **budgets):
 
 def assert_matches_portable(agent, tolerance=1e-4, **budgets):
     sequences = play(agent)
-    ours, kernels, agent.kernels = learn(agent, sequences, **budgets), agent.kernels, None
+    ours, kernels, agent.kernels = learn(agent, sequences, **budgets), agent.kernels, PortableKernels(agent.device)
     expected, agent.kernels = learn(agent, sequences), kernels
     torch.testing.assert_close(ours, expected, atol=tolerance, rtol=tolerance)
     sampled = torch.tensor([p for s in sequences for p, mask in zip(s.logprobs, s.mask, strict=True) if mask])
@@ -92,7 +93,7 @@ def test_planning_a_pass_before_the_last_one_s_tokens_arrive_changes_no_episode(
     agent, seeds, named = agent_with_kernels("llama", device, pool_tokens=pool_tokens), {}, []
     name_last = PrefixCache.name_last
     monkeypatch.setattr(PrefixCache, "name_last", lambda *given: named.append(given) or name_last(*given))
-    ahead, agent.kernels = tokens(), None
+    ahead, agent.kernels = tokens(), PortableKernels(device)
     assert ahead == tokens() and len(named) > 10
 
 
@@ -105,7 +106,7 @@ def test_a_replayed_pass_follows_its_inputs_even_after_the_buffer_and_the_pool_h
 
     with torch.inference_mode():
         network, slots = agent.network(frozen=True), torch.arange(100).numpy()
-        ours, portable = KernelRunner(network, 100, agent.kernels.layers, recorder, 16), Runner(network, 100)
+        ours, portable = KernelRunner(network, 100, recorder, 16), PoolRunner(network, 100)
         for start, end in itertools.pairwise([0, 2, 3, 6, 13, 14, 15, 17, 18, 20, 21]):
             tokens = [token % 11 for token in range(start, end)]
             batch = (

@@ -8,10 +8,10 @@ turn needs anyway, and what it draws is dropped.
 import torch
 from torch import Tensor
 
-from ..draft import Draft
-from ..drawing import Guide, accept, draw, draw_alike
-from ..scheduler import Scheduler
-from .runner import KernelRunner
+from .draft import Draft
+from .drawing import Guide, accept, draw, draw_alike
+from .network import Runner
+from .scheduler import Scheduler
 
 
 class _Flight:
@@ -30,9 +30,7 @@ class _Flight:
 
 
 class AheadScheduler(Scheduler):
-    runner: KernelRunner  # pyright: ignore[reportIncompatibleVariableOverride]
-
-    def __init__(self, runner: KernelRunner, guide: Guide | None = None) -> None:
+    def __init__(self, runner: Runner, guide: Guide | None = None) -> None:
         super().__init__(runner, guide)
         self._flight: _Flight | None = None
 
@@ -55,3 +53,7 @@ class AheadScheduler(Scheduler):
                     self.cache.name_last(path, -1 - rows[draft], draft.tokens[-1])
         if not ahead and (going := [row for row, draft in enumerate(drawing) if not draft.stop]):
             draw(self.runner.network, hidden[going], [drawing[row] for row in going], self.guide)
+
+
+def scheduler_for(runner: Runner, guide: Guide | None) -> Scheduler:
+    return (AheadScheduler if runner.asynchronous else Scheduler)(runner, guide)
