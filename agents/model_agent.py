@@ -12,7 +12,7 @@ from .drawing import Guide
 from .engine import Engine, Stepper
 from .hardware import free_memory
 from .network import Network
-from .plain import PlainStepper
+from .plain_stepper import PlainStepper
 from .policy import Policy
 from .token_agent import TokenAgent
 
