@@ -8,7 +8,7 @@ turn needs anyway, and what it draws is dropped.
 import torch
 from torch import Tensor
 
-from .draft import Draft
+from .generation import Generation
 from .drawing import Guide, accept, draw, draw_alike
 from .network import Runner
 from .scheduler import Scheduler
@@ -17,16 +17,16 @@ from .scheduler import Scheduler
 class _Flight:
     """Tokens on their way to the host. Waiting for them does not wait for the work that was launched after them."""
 
-    def __init__(self, drafts: list[Draft], tokens: Tensor, logprobs: Tensor) -> None:
-        self.rows = {draft: row for row, draft in enumerate(drafts)}
+    def __init__(self, generations: list[Generation], tokens: Tensor, logprobs: Tensor) -> None:
+        self.rows = {generation: row for row, generation in enumerate(generations)}
         self._copies = tokens.to("cpu", non_blocking=True), logprobs.to("cpu", non_blocking=True)
         self._arrival = torch.cuda.current_stream(tokens.device).record_event() if tokens.is_cuda else None
 
-    def land(self, drafts: list[Draft]) -> None:
+    def land(self, generations: list[Generation]) -> None:
         if self._arrival:
             self._arrival.synchronize()
-        rows = [self.rows[draft] for draft in drafts]
-        accept(drafts, *(copy[rows] for copy in self._copies))
+        rows = [self.rows[generation] for generation in generations]
+        accept(generations, *(copy[rows] for copy in self._copies))
 
 
 class AheadScheduler(Scheduler):
@@ -34,24 +34,24 @@ class AheadScheduler(Scheduler):
         super().__init__(runner, guide)
         self._flight: _Flight | None = None
 
-    def step(self, drafts: list[Draft]) -> None:
+    def step(self, generations: list[Generation]) -> None:
         flight, self._flight = self._flight, None
-        rows, paths = flight.rows if flight else {}, [self._path(draft) for draft in drafts]
-        tails = [[-1 - rows[draft]] if draft in rows else [] for draft in drafts]
-        hidden, ready = self.read([draft.tokens for draft in drafts], paths, tails)
-        drawing = [drafts[index] for index in ready]
+        rows, paths = flight.rows if flight else {}, [self._path(generation) for generation in generations]
+        tails = [[-1 - rows[generation]] if generation in rows else [] for generation in generations]
+        hidden, ready = self.read([generation.tokens for generation in generations], paths, tails)
+        drawing = [generations[index] for index in ready]
 
         # Where tokens are restricted, the legal ones depend on the last, so the host must have it first.
-        ahead = all(draft.free for draft in drawing) and len({draft.request.sampling for draft in drawing}) == 1
+        ahead = all(generation.free for generation in drawing) and len({generation.request.sampling for generation in drawing}) == 1
         if ahead:
             self.runner.drawn, logprobs = draw_alike(self.runner.network, hidden, drawing, self.guide)
             self._flight = _Flight(drawing, self.runner.drawn, logprobs)
         if flight:
-            flight.land([draft for draft in drafts if draft in rows])
-            for draft, path in zip(drafts, paths, strict=True):
-                if draft in rows and path.length == len(draft.tokens):
-                    self.cache.name_last(path, -1 - rows[draft], draft.tokens[-1])
-        if not ahead and (going := [row for row, draft in enumerate(drawing) if not draft.stop]):
+            flight.land([generation for generation in generations if generation in rows])
+            for generation, path in zip(generations, paths, strict=True):
+                if generation in rows and path.length == len(generation.tokens):
+                    self.cache.name_last(path, -1 - rows[generation], generation.tokens[-1])
+        if not ahead and (going := [row for row, generation in enumerate(drawing) if not generation.stop]):
             draw(self.runner.network, hidden[going], [drawing[row] for row in going], self.guide)
 
 

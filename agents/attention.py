@@ -14,11 +14,11 @@ ATTENTION = "turngym"
 _HARMLESS = {"position_ids", "use_cache", "dropout", "cache_position", "output_attentions", "output_router_logits"}
 
 
-class Run(NamedTuple):
-    """Consecutive tokens of one sequence in a flat batch. The runs of a batch lie one after another."""
+class Segment(NamedTuple):
+    """Consecutive tokens of one sequence in a flat batch. The segments of a batch lie one after another."""
 
     slots: np.ndarray
-    """Where the key of each token of the sequence is, from its first token to the last of this run."""
+    """Where the key of each token of the sequence is, from its first token to the last of this segment."""
     new: int
     """How many of those, at the end, are in this batch."""
 

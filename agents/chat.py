@@ -15,7 +15,7 @@ from typing import Any
 
 from ..envs import Message
 from ..envs.messages import normalised
-from .draft import Choices
+from .choices import Choices
 from .omissions import outline, require_whole
 from .template import MARK, Template, unmarked
 from .types import ContextFullError, TokenSequence, Tools, Transcript, is_open

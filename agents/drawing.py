@@ -1,4 +1,4 @@
-"""From hidden states to tokens. Each draft draws from its own random stream, so batching never changes its reply."""
+"""From hidden states to tokens. Each generation draws from its own random stream, so batching never changes its reply."""
 
 import math
 from collections import defaultdict
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..envs import UsageError
-from .draft import Draft
+from .generation import Generation
 from .network import Network, legal_columns
 from .types import Sampling
 
@@ -19,24 +19,24 @@ _BLOCK = 128
 """It divides the common vocabularies, which then need no padding."""
 
 
-def draw(network: Network, hidden: Tensor, drafts: list[Draft], guide: Guide | None = None) -> None:
-    """Give each draft its next token, from the hidden state [N, H] of its last one."""
+def draw(network: Network, hidden: Tensor, generations: list[Generation], guide: Guide | None = None) -> None:
+    """Give each generation its next token, from the hidden state [N, H] of its last one."""
     alike: dict[tuple[Sampling, bool], list[int]] = defaultdict(list)
-    for row, draft in enumerate(drafts):
-        alike[draft.request.sampling, draft.legal is None].append(row)
+    for row, generation in enumerate(generations):
+        alike[generation.request.sampling, generation.legal is None].append(row)
     for rows in alike.values():
-        some = [drafts[row] for row in rows]
+        some = [generations[row] for row in rows]
         accept(some, *draw_alike(network, hidden if len(alike) == 1 else hidden[rows], some, guide))
 
 
-def draw_alike(network: Network, hidden: Tensor, drafts: list[Draft], guide: Guide | None) -> tuple[Tensor, Tensor]:
-    """For drafts with one way of sampling, all free or all restricted: tokens [N] and log-probs [N] on the device."""
-    sampling, columns, forbidden = drafts[0].request.sampling, None, None
-    uniform = torch.tensor([draft.random.random() for draft in drafts], dtype=torch.float64, pin_memory=hidden.is_cuda)
+def draw_alike(network: Network, hidden: Tensor, generations: list[Generation], guide: Guide | None) -> tuple[Tensor, Tensor]:
+    """For generations with one way of sampling, all free or all restricted: tokens [N] and log-probs [N] on the device."""
+    sampling, columns, forbidden = generations[0].request.sampling, None, None
+    uniform = torch.tensor([generation.random.random() for generation in generations], dtype=torch.float64, pin_memory=hidden.is_cuda)
     uniform = uniform.to(hidden.device, non_blocking=hidden.is_cuda)
     whole = sampling.temperature > 0 and not sampling.top_k and sampling.top_p == 1
-    if drafts[0].legal is not None:
-        columns, forbidden = legal_columns([draft.legal or () for draft in drafts], hidden.device)
+    if generations[0].legal is not None:
+        columns, forbidden = legal_columns([generation.legal or () for generation in generations], hidden.device)
     elif whole and guide is None:
         return network.kernels.sample(network, hidden, uniform, sampling.temperature)
     if guide is None:
@@ -49,11 +49,11 @@ def draw_alike(network: Network, hidden: Tensor, drafts: list[Draft], guide: Gui
     return picks if columns is None else columns[picks], logprobs
 
 
-def accept(drafts: list[Draft], tokens: Tensor, logprobs: Tensor) -> None:
-    for draft, token, logprob in zip(drafts, tokens.tolist(), logprobs.tolist(), strict=True):
+def accept(generations: list[Generation], tokens: Tensor, logprobs: Tensor) -> None:
+    for generation, token, logprob in zip(generations, tokens.tolist(), logprobs.tolist(), strict=True):
         if not math.isfinite(logprob):
             raise UsageError("the model's logits are not finite: its weights are broken, or training has diverged")
-        draft.accept(token, logprob)
+        generation.accept(token, logprob)
 
 
 def sample(logits: Tensor, uniform: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:

@@ -11,15 +11,15 @@ from typing import Protocol, Self
 
 import torch
 
-from .draft import Draft
+from .generation import Generation
 from .threads import release_threads
 
 _LULL, _LONGEST_WAIT = 0.001, 0.02
 
 
 class Stepper(Protocol):
-    def step(self, drafts: list[Draft]) -> None:
-        """Advance some of the unfinished `drafts`, which are in order of arrival."""
+    def step(self, generations: list[Generation]) -> None:
+        """Advance some of the unfinished `generations`, which are in order of arrival."""
         ...
 
 
@@ -40,7 +40,7 @@ class Engine:
         with self._lock:
             self._users += 1
             if self._users == 1:
-                self._inbox: SimpleQueue[tuple[Draft, asyncio.Future[None]] | None] = SimpleQueue()
+                self._inbox: SimpleQueue[tuple[Generation, asyncio.Future[None]] | None] = SimpleQueue()
                 self._thread = threading.Thread(target=self._serve, name="turngym-sampler", daemon=True)
                 release_threads()
                 self._thread.start()
@@ -52,20 +52,20 @@ class Engine:
                 self._inbox.put(None)
                 self._thread.join()
 
-    async def complete(self, draft: Draft) -> None:
-        if draft.stop:
+    async def complete(self, generation: Generation) -> None:
+        if generation.stop:
             return
         self._add_user()  # outside any rollout, the thread runs until the last reply is written
         try:
             done = asyncio.get_running_loop().create_future()
-            self._inbox.put((draft, done))
+            self._inbox.put((generation, done))
             await done
         finally:
             self.__exit__()
 
     @torch.inference_mode()
     def _serve(self) -> None:
-        waiting: dict[Draft, asyncio.Future[None]] = {}
+        waiting: dict[Generation, asyncio.Future[None]] = {}
         stepper, built_from, stamp = None, None, self._stamp()
         while self._admit(waiting):
             failure = None
@@ -73,15 +73,15 @@ class Engine:
                 if (now := (self._entries, stamp())) != built_from:  # no cached key may outlive an update
                     stepper = None  # its pool is freed before the next is sized
                     stepper, built_from = self._start(), now
-                if stepper and (live := [draft for draft, done in waiting.items() if not done.cancelled()]):
+                if stepper and (live := [generation for generation, done in waiting.items() if not done.cancelled()]):
                     stepper.step(live)
             except Exception as error:
                 failure, built_from = error, None
-            ended = [draft for draft, done in waiting.items() if failure or draft.stop or done.cancelled()]
-            _wake([waiting.pop(draft) for draft in ended], failure)
+            ended = [generation for generation, done in waiting.items() if failure or generation.stop or done.cancelled()]
+            _wake([waiting.pop(generation) for generation in ended], failure)
 
-    def _admit(self, waiting: dict[Draft, asyncio.Future[None]]) -> bool:
-        """Take in new drafts; False means stop. An idle engine lets a burst arrive whole, since a pass costs more."""
+    def _admit(self, waiting: dict[Generation, asyncio.Future[None]]) -> bool:
+        """Take in new generations; False means stop. An idle engine lets a burst arrive whole, since a pass costs more."""
         idle = not waiting
         with suppress(Empty):
             item = self._inbox.get(block=idle)

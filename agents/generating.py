@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 
 from ..envs import UsageError
 from .chat import Chat
-from .draft import Draft
+from .generation import Generation
 from .plain import pad
 
 
@@ -19,17 +19,17 @@ class GenerateStepper:
     def __init__(self, actor: Any, chat: Chat) -> None:
         self.actor, self.chat = actor, chat
 
-    def step(self, drafts: list[Draft]) -> None:
-        request, pad_id = drafts[0].request, self.chat.pad_id
-        drafts = [draft for draft in drafts if draft.request.sampling == request.sampling]
-        if any(draft.legal is not None for draft in drafts):
+    def step(self, generations: list[Generation]) -> None:
+        request, pad_id = generations[0].request, self.chat.pad_id
+        generations = [generation for generation in generations if generation.request.sampling == request.sampling]
+        if any(generation.legal is not None for generation in generations):
             raise UsageError("an agent that only has `generate` cannot keep to choices: load its transformers model")
         device = getattr(self.actor, "device", torch.device("cpu"))
-        ids, mask = pad([draft.tokens for draft in drafts], "left", device, pad_id)
+        ids, mask = pad([generation.tokens for generation in generations], "left", device, pad_id)
         sampling = request.sampling
         drawing = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k}
         config: Any = GenerationConfig(
-            max_new_tokens=max(draft.max_tokens - len(draft.reply) for draft in drafts),
+            max_new_tokens=max(generation.max_tokens - len(generation.reply) for generation in generations),
             pad_token_id=pad_id,
             eos_token_id=sorted(self.chat.end_ids),
             do_sample=sampling.temperature > 0,
@@ -39,8 +39,8 @@ class GenerateStepper:
         config.weaver_do_sample = config.do_sample if sampling.weaver_do_sample is None else sampling.weaver_do_sample
         config.trigger_do_sample = bool(sampling.trigger_do_sample)
         output = self.actor.generate(input_ids=ids, attention_mask=mask, generation_config=config)
-        for draft, reply in zip(drafts, output[:, ids.shape[1] :].tolist(), strict=True):
+        for generation, reply in zip(generations, output[:, ids.shape[1] :].tolist(), strict=True):
             for token in reply:
-                if not draft.stop:
-                    draft.accept(token, math.nan)
-            draft.stop = draft.stop or "length"
+                if not generation.stop:
+                    generation.accept(token, math.nan)
+            generation.stop = generation.stop or "length"

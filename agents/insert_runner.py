@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .attention import Run
+from .attention import Segment
 from .network import Embed, Network, Runner
 
 
@@ -16,6 +16,6 @@ class InsertRunner(Runner):
         self.network, self.capacity, self.max_tokens, self._embed = network, capacity, self._inner.max_tokens, embed
         self._inputs = inputs.resize_(self.max_tokens, network.model.get_input_embeddings().weight.shape[1]).zero_()
 
-    def forward(self, tokens: list[int], runs: list[Run], rows: list[int]) -> Tensor:
+    def forward(self, tokens: list[int], segments: list[Segment], rows: list[int]) -> Tensor:
         self._inputs[: len(tokens)] = self._embed(tokens)
-        return self._inner.forward([0] * len(tokens), runs, rows)
+        return self._inner.forward([0] * len(tokens), segments, rows)

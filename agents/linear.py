@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from .view import is_hooked, masters
+from .view import is_hooked, master_weights
 
 _SAME_INPUT = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 _AMD = torch.cpu.get_capabilities().get("sse4a", False)
@@ -63,7 +63,7 @@ def share_layouts(views: Iterable[nn.Module]) -> None:
 def _joins(module: Any) -> bool:
     """Whether it is a large linear layer, bare or under one plain LoRA adapter."""
     if (type(module).__module__, type(module).__name__) != ("peft.tuners.lora.layer", "Linear"):
-        return type(module) is nn.Linear and min(masters(module)["weight"].shape) >= 128
+        return type(module) is nn.Linear and min(master_weights(module)["weight"].shape) >= 128
     changed = module.disable_adapters or module.merged or module.lora_variant or any(module.lora_bias.values())
     one = len(module.lora_A) == 1 and list(module.lora_A) == module.active_adapters
     return one and not changed and not is_hooked(*list(module.modules())[1:]) and _joins(module.base_layer)
@@ -74,10 +74,10 @@ class Family:
 
     def __init__(self, members: list[Any], product: Callable[[list[Any]], _Product]) -> None:
         self._product = product
-        self.base = product([masters(getattr(member, "base_layer", member)) for member in members])
+        self.base = product([master_weights(getattr(member, "base_layer", member)) for member in members])
         self.sizes = [len(member["weight"]) for member in self.base.members]
         self._loras = {
-            index: (masters(member.lora_A[name]), masters(member.lora_B[name]), member.scaling[name])
+            index: (master_weights(member.lora_A[name]), master_weights(member.lora_B[name]), member.scaling[name])
             for index, member in enumerate(members)
             for name in getattr(member, "lora_A", ())
         }

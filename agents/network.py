@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .attention import ATTENTION, Attend, HeadShape, Run
+from .attention import ATTENTION, Attend, HeadShape, Segment
 from .hardware import core_share
 from .heap import heap
-from .view import masters, view
+from .view import master_weights, view
 
 Embed = Callable[[Sequence[int]], Tensor]
 """The input embeddings of some ids, of tokens and of inserts.  T -> [T, H]"""
@@ -76,8 +76,8 @@ class Runner(Protocol):
     drawn: Tensor | None = None
     """If so: those tokens, on the device. A negative token `-1 - i` then stands for `drawn[i]`."""
 
-    def forward(self, tokens: list[int], runs: list[Run], rows: list[int]) -> Tensor:
-        """Store the keys of the runs' new `tokens`, and give the final hidden states at `rows` of them.  -> [N, H]"""
+    def forward(self, tokens: list[int], segments: list[Segment], rows: list[int]) -> Tensor:
+        """Store the keys of the segments' new `tokens`, and give the final hidden states at `rows` of them.  -> [N, H]"""
         ...
 
 
@@ -107,11 +107,11 @@ class Kernels(Protocol):
         """Write new keys and values [T, kv_heads, D] to their `slots` [T] in one layer's pool."""
         ...
 
-    def attention(self, network: Network, runs: Sequence[Run]) -> Attend:
-        """Attention of the runs' new tokens to keys and values that are given for every slot."""
+    def attention(self, network: Network, segments: Sequence[Segment]) -> Attend:
+        """Attention of the segments' new tokens to keys and values that are given for every slot."""
         ...
 
-    def tree_attention(self, network: Network, runs: Sequence[Run]) -> Attend:
+    def tree_attention(self, network: Network, segments: Sequence[Segment]) -> Attend:
         """The same for a tree that is packed depth-first, whose slots are its own rows."""
         ...
 
@@ -136,12 +136,12 @@ class Network:
         self.kernels = kernels.serving(model.device, dtype)
         self.kernels.adopt(self, frozen)
         self.head: nn.Module = self.model.get_output_embeddings()
-        self.vocabulary, self.width = next(p for p in masters(self._output_layer).values()).shape
-        self.device: torch.device = masters(self._output_layer)["weight"].device
+        self.vocabulary, self.width = next(p for p in master_weights(self._output_layer).values()).shape
+        self.device: torch.device = master_weights(self._output_layer)["weight"].device
         for module in self.model.modules():
             if (
                 isinstance(module, nn.Embedding)
-                and module.weight is masters(self.head).get("weight")
+                and module.weight is master_weights(self.head).get("weight")
                 and module.weight.is_cpu
             ):
                 module.sparse = True  # its few rows are added to the head's gradient, in place of a second whole table
@@ -165,9 +165,9 @@ class Network:
         twin._inputs = inputs
         return twin
 
-    def flat(self, tokens: Sequence[int], runs: Sequence[Run], attend: Attend, rows: Any = None) -> Tensor:
+    def flat(self, tokens: Sequence[int], segments: Sequence[Segment], attend: Attend, rows: Any = None) -> Tensor:
         """The final hidden states of a flat batch, at all its rows or at some.  -> [T, H] or [N, H]"""
-        positions = np.concatenate([np.arange(len(run.slots) - run.new, len(run.slots)) for run in runs])
+        positions = np.concatenate([np.arange(len(segment.slots) - segment.new, len(segment.slots)) for segment in segments])
         ids, positions = torch.from_numpy(np.stack([np.asarray(tokens), positions])).to(self.device)
         body = partial(self.body, input_ids=ids[None], position_ids=positions[None], use_cache=False, attend=attend)
         if rows is not None and self.narrows and 0 < len(rows) <= len(tokens) - _WORTH_LEAVING:
@@ -192,7 +192,7 @@ class Network:
         if columns is None:
             logits = self.project(hidden)
         elif type(self.head) is nn.Linear:
-            weight, bias = (None if p is None else p[columns].to(hidden.dtype) for p in masters(self.head).values())
+            weight, bias = (None if p is None else p[columns].to(hidden.dtype) for p in master_weights(self.head).values())
             assert weight is not None
             logits = nn.functional.linear(hidden, weight, bias)
         else:

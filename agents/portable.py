@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from .attention import Attend, Run
+from .attention import Attend, Segment
 from .drawing import sample
 from .linear import Products, join_linears
 from .network import Kernels, Network, Runner, token_scores
@@ -43,11 +43,11 @@ class PortableKernels(Kernels):
         keys.index_copy_(0, slots, k)
         values.index_copy_(0, slots, v)
 
-    def attention(self, network: Network, runs: Sequence[Run]) -> Attend:
-        return TiledAttention(runs, network)
+    def attention(self, network: Network, segments: Sequence[Segment]) -> Attend:
+        return TiledAttention(segments, network)
 
-    def tree_attention(self, network: Network, runs: Sequence[Run]) -> Attend:
-        return self.attention(network, runs)
+    def tree_attention(self, network: Network, segments: Sequence[Segment]) -> Attend:
+        return self.attention(network, segments)
 
     def scores(self, network: Network, hidden: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Tensor:
         # Only the raw logits are kept. What follows from them in float32 is made a few rows at a time, in the cache.

@@ -77,7 +77,7 @@ class Probe:
         config = self._model.config.get_text_config()
         kinds, window = getattr(config, "layer_types", None), getattr(config, "sliding_window", None) or None
         network, tree = Network(self._model, torch.float32, traits, kernels), Tree.pack(self._rows)
-        attention, layers, sharp = kernels.attention(network, tree.runs), dict[int, HeadShape](), set[int]()
+        attention, layers, sharp = kernels.attention(network, tree.segments), dict[int, HeadShape](), set[int]()
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, *rest: Any) -> Tensor:
             if layer in layers:
@@ -90,7 +90,7 @@ class Probe:
                 sharp.add(layer)
             return attention(layer, q, k, v, scale, *rest)
 
-        hidden = network.flat(tree.tokens, tree.runs, attend)  # pyright: ignore[reportArgumentType]
+        hidden = network.flat(tree.tokens, tree.segments, attend)  # pyright: ignore[reportArgumentType]
         if not layers:
             raise UnsupportedError("it does not use transformers' attention interface")
         if not all(_close(hidden[path[-2:]], states) for path, states in zip(tree.paths, self._expected, strict=True)):

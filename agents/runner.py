@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .attention import Run
+from .attention import Segment
 from .network import Network, Runner
 
 
@@ -20,15 +20,15 @@ class PoolRunner(Runner):
         self.pool: dict[int, tuple[Tensor, Tensor]] = {}
         """For each layer, keys and values [slots, kv_heads, D], which grow with use up to the capacity."""
 
-    def forward(self, tokens: list[int], runs: list[Run], rows: list[int]) -> Tensor:
-        slots = np.concatenate([run.slots[-run.new :] for run in runs])
+    def forward(self, tokens: list[int], segments: list[Segment], rows: list[int]) -> Tensor:
+        slots = np.concatenate([segment.slots[-segment.new :] for segment in segments])
         if (needed := int(slots.max()) + 1) > self._size:
             self._size = min(self.capacity, max(2 * needed, 4096))
             for layer, (keys, values) in self.pool.items():
                 self.pool[layer] = grown(keys, self._size), grown(values, self._size)
         written = torch.from_numpy(slots).to(self.network.device)
-        attention = self.network.kernels.attention(self.network, runs)
-        return self.network.flat(tokens, runs, _Pooled(self, written, attention), rows)
+        attention = self.network.kernels.attention(self.network, segments)
+        return self.network.flat(tokens, segments, _Pooled(self, written, attention), rows)
 
     def store(self, layer: int, written: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Put a layer's new keys and values in their slots, and give all of its pool."""

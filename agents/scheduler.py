@@ -1,6 +1,6 @@
-"""The built-in sampler: each step is one flat batch of the uncached tokens of every draft that is waiting.
+"""The built-in sampler: each step is one flat batch of the uncached tokens of every generation that is waiting.
 
-The oldest draft is always served, so a pool that holds one context is enough to finish.
+The oldest generation is always served, so a pool that holds one context is enough to finish.
 """
 
 from collections.abc import Sequence
@@ -9,9 +9,9 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 
 from ..envs import UsageError
-from .attention import Run
+from .attention import Segment
 from .cache import Path, PrefixCache
-from .draft import Draft
+from .generation import Generation
 from .drawing import Guide, draw
 from .network import Runner
 from .types import TokenSequence, Transcript
@@ -24,10 +24,10 @@ class Scheduler:
         self._paths: WeakKeyDictionary[Transcript, tuple[TokenSequence, Path]] = WeakKeyDictionary()
         """An episode's slots are held between its turns, and let go when its transcript is."""
 
-    def step(self, drafts: list[Draft]) -> None:
-        """Advance as many of `drafts`, oldest first, as one pass has room for."""
-        hidden, ready = self.read([draft.tokens for draft in drafts], [self._path(draft) for draft in drafts])
-        draw(self.runner.network, hidden, [drafts[index] for index in ready], self.guide)
+    def step(self, generations: list[Generation]) -> None:
+        """Advance as many of `generations`, oldest first, as one pass has room for."""
+        hidden, ready = self.read([generation.tokens for generation in generations], [self._path(generation) for generation in generations])
+        draw(self.runner.network, hidden, [generations[index] for index in ready], self.guide)
 
     def read(
         self, contexts: list[list[int]], paths: list[Path], tails: Sequence[list[int]] = ()
@@ -37,8 +37,8 @@ class Scheduler:
         `tails` follow the contexts, and lie past the paths.
         """
         tokens: list[int] = []
-        runs: list[Run] = []
-        row_of: dict[int, int] = {}  # the slot at the end of each run -> its row in the batch
+        segments: list[Segment] = []
+        row_of: dict[int, int] = {}  # the slot at the end of each segment -> its row in the batch
         ready: list[int] = []
         rows: list[int] = []
         for index, (context, path) in enumerate(zip(contexts, paths, strict=True)):
@@ -60,15 +60,15 @@ class Scheduler:
                 fed = [] if path.last in row_of else context[-1:]
             if fed:
                 tokens += fed
-                runs.append(Run(path.slots, len(fed)))
+                segments.append(Segment(path.slots, len(fed)))
                 row_of[path.last] = len(tokens) - 1
             if missing <= room:
                 ready.append(index)
                 rows.append(row_of[path.last])
-        return self.runner.forward(tokens, runs, rows), ready
+        return self.runner.forward(tokens, segments, rows), ready
 
-    def _path(self, draft: Draft) -> Path:
-        held = self._paths.get(draft.request.transcript)
-        if held is None or held[0] is not draft.sequence:
-            held = self._paths[draft.request.transcript] = draft.sequence, self.cache.new_path()
+    def _path(self, generation: Generation) -> Path:
+        held = self._paths.get(generation.request.transcript)
+        if held is None or held[0] is not generation.sequence:
+            held = self._paths[generation.request.transcript] = generation.sequence, self.cache.new_path()
         return held[1]

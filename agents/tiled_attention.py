@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .attention import Run
+from .attention import Segment
 from .network import Network
 from .tiles import Block, plan
 
@@ -109,8 +109,8 @@ class _Trainable(torch.autograd.Function):
 class TiledAttention:
     """The plan for one flat batch, made once and used by every layer."""
 
-    def __init__(self, runs: Sequence[Run], network: Network) -> None:
-        self._blocks, self._sharp = plan(runs, _KEY_COST[torch.is_grad_enabled()]), network.traits.sharp_layers
+    def __init__(self, segments: Sequence[Segment], network: Network) -> None:
+        self._blocks, self._sharp = plan(segments, _KEY_COST[torch.is_grad_enabled()]), network.traits.sharp_layers
         self._layouts: dict[tuple[int, int, int | None], _Layout] = {}
 
     def __call__(

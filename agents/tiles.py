@@ -11,7 +11,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from .attention import Run
+from .attention import Segment
 
 # Costs are counted in query-key pairs. The two limits keep a block's scores and keys in the processor's cache.
 _BLOCK_COST = 8000
@@ -23,37 +23,37 @@ _MOST_KEYS = 1 << 13
 class _Tile:
     queries: int = 0
     keys: int = 0
-    pieces: list[tuple[int, Run, int]] = field(default_factory=list)
-    """Each run's first row in the flat batch, the run, and how many keys it shares with the piece before it."""
+    pieces: list[tuple[int, Segment, int]] = field(default_factory=list)
+    """Each segment's first row in the flat batch, the segment, and how many keys it shares with the piece before it."""
 
 
-def _pieces(runs: Sequence[Run], key_cost: int) -> Iterator[tuple[int, Run]]:
-    """The runs in prefix order, long ones cut to the length at which reading keys again costs what masking wastes."""
-    rows = accumulate((run.new for run in runs), initial=0)
-    for row, (slots, new) in sorted(zip(rows, runs, strict=False), key=lambda item: item[1].slots.tobytes()):
+def _pieces(segments: Sequence[Segment], key_cost: int) -> Iterator[tuple[int, Segment]]:
+    """The segments in prefix order, long ones cut to the length at which reading keys again costs what masking wastes."""
+    rows = accumulate((segment.new for segment in segments), initial=0)
+    for row, (slots, new) in sorted(zip(rows, segments, strict=False), key=lambda item: item[1].slots.tobytes()):
         while new:
             seen = len(slots) - new
             count = math.ceil(new / math.ceil(new / max(48, math.isqrt(2 * seen * key_cost))))
-            yield row, Run(slots[: seen + count], count)
+            yield row, Segment(slots[: seen + count], count)
             row, new = row + count, new - count
 
 
-def _tiles(runs: Sequence[Run], key_cost: int) -> list[_Tile]:
+def _tiles(segments: Sequence[Segment], key_cost: int) -> list[_Tile]:
     """Let neighbouring pieces share a tile while that is cheaper than reading their common keys twice."""
     tiles: list[_Tile] = []
-    for row, run in _pieces(runs, key_cost):
-        shared, length = 0, len(run.slots)
+    for row, segment in _pieces(segments, key_cost):
+        shared, length = 0, len(segment.slots)
         if tiles:
             tile, before = tiles[-1], tiles[-1].pieces[-1][1].slots
             # Two paths of a tree never meet again once they part.
-            shared = int(np.count_nonzero(before[:length] == run.slots[: len(before)]))
-            together = (tile.keys + length - shared) * (key_cost + tile.queries + run.new)
-            if together > tile.keys * (key_cost + tile.queries) + length * (key_cost + run.new):
+            shared = int(np.count_nonzero(before[:length] == segment.slots[: len(before)]))
+            together = (tile.keys + length - shared) * (key_cost + tile.queries + segment.new)
+            if together > tile.keys * (key_cost + tile.queries) + length * (key_cost + segment.new):
                 shared = 0
         if not shared:
             tiles.append(_Tile())
-        tiles[-1].pieces.append((row, run, shared))
-        tiles[-1].queries += run.new
+        tiles[-1].pieces.append((row, segment, shared))
+        tiles[-1].queries += segment.new
         tiles[-1].keys += length - shared
     return tiles
 
@@ -73,14 +73,14 @@ class Block:
         for index, tile in enumerate(tiles):
             query = key = 0
             path = np.zeros(keys, bool)
-            for row, run, shared in tile.pieces:
-                length, new = len(run.slots), slice(query, query + run.new)
+            for row, segment, shared in tile.pieces:
+                length, new = len(segment.slots), slice(query, query + segment.new)
                 own = slice(key, key + length - shared)
                 path &= self._key_at[index] < shared
                 path[own] = True
-                self.slots[index, own], self._key_at[index, own] = run.slots[shared:], np.arange(shared, length)
-                self.rows[index, new] = np.arange(row, row + run.new)
-                self._query_at[index, new] = np.arange(length - run.new, length)
+                self.slots[index, own], self._key_at[index, own] = segment.slots[shared:], np.arange(shared, length)
+                self.rows[index, new] = np.arange(row, row + segment.new)
+                self._query_at[index, new] = np.arange(length - segment.new, length)
                 self._on_path[index, new] = path
                 query, key = new.stop, own.stop
 
@@ -91,14 +91,14 @@ class Block:
         return unseen | (key_at <= query_at - window) if window else unseen
 
 
-def plan(runs: Sequence[Run], key_cost: int) -> list[Block]:
-    """Tile `runs`, where gathering a key costs as much as `key_cost` pairs.
+def plan(segments: Sequence[Segment], key_cost: int) -> list[Block]:
+    """Tile `segments`, where gathering a key costs as much as `key_cost` pairs.
 
     Tiles share a block while padding them to one shape costs less than another block would.
     """
     blocks: list[list[_Tile]] = [[]]
     queries = keys = 0
-    for tile in sorted(_tiles(runs, key_cost), key=lambda tile: (-(tile.queries**2).bit_length(), -tile.keys)):
+    for tile in sorted(_tiles(segments, key_cost), key=lambda tile: (-(tile.queries**2).bit_length(), -tile.keys)):
         apart = len(blocks[-1]) * keys * (key_cost + queries) + tile.keys * (key_cost + tile.queries) + _BLOCK_COST
         queries, keys = max(queries, tile.queries), max(keys, tile.keys)
         gathered = (len(blocks[-1]) + 1) * keys

@@ -1,4 +1,4 @@
-"""An agent that is a language model: it turns each request into a draft, has a sampler fill it in, and reads it."""
+"""An agent that is a language model: it turns each request into a generation, has a sampler fill it in, and reads it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -8,7 +8,8 @@ from typing import Any, Self
 from ..envs import Action, Message, UsageError
 from ..envs.errors import CrashError
 from .chat import Chat
-from .draft import Choices, Draft, Sampler
+from .choices import Choices
+from .generation import Generation, Sampler
 from .replies import ReplyFormat
 from .types import ContextFullError, Reply, Request, TokenSequence, assistant_message, is_open
 
@@ -56,19 +57,19 @@ class TokenAgent:
 
         if choices:
             lead = await self._write_up_to(marker, request, room) if marker else ""
-            draft = await self._write(request, choices.longest, choices=choices)
-            action, message = self._read_pick(draft, lead, context)
+            generation = await self._write(request, choices.longest, choices=choices)
+            action, message = self._read_pick(generation, lead, context)
         else:
-            draft = await self._write(request, room, request.sampling.stop_sequences)
-            assert draft.stop
-            tokens = draft.reply[:-1] if draft.stop == "eos" else draft.reply
-            action, message = self.format.parse(self.format.decode(tokens), draft.stop, request, context)
-        text = transcript.text[len(context) :].removesuffix(self._ending(draft))
+            generation = await self._write(request, room, request.sampling.stop_sequences)
+            assert generation.stop
+            tokens = generation.reply[:-1] if generation.stop == "eos" else generation.reply
+            action, message = self.format.parse(self.format.decode(tokens), generation.stop, request, context)
+        text = transcript.text[len(context) :].removesuffix(self._ending(generation))
         if goes_on:
             text = request.messages[-1]["content"] + text
         if goes_on or not chat.template.exists:
             message = assistant_message(text)
-        action.usage = read, len(draft.tokens) - read
+        action.usage = read, len(generation.tokens) - read
         return Reply(action, message, text)
 
     def _bring_up_to_date(self, request: Request, most: int) -> None:
@@ -92,35 +93,35 @@ class TokenAgent:
 
     async def _write(
         self, request: Request, room: int, stop_sequences: Sequence[str] = (), choices: Choices | None = None
-    ) -> Draft:
-        draft = Draft(request, self.chat, room, stop_sequences, choices, self._successors)
-        await self.sampler.complete(draft)
-        ending = self._ending(draft)
-        request.transcript.text += self.chat.spell(draft.reply[:-1] if ending else draft.reply) + ending
-        return draft
+    ) -> Generation:
+        generation = Generation(request, self.chat, room, stop_sequences, choices, self._successors)
+        await self.sampler.complete(generation)
+        ending = self._ending(generation)
+        request.transcript.text += self.chat.spell(generation.reply[:-1] if ending else generation.reply) + ending
+        return generation
 
-    def _ending(self, draft: Draft) -> str:
-        return self.chat.spell_token(draft.tokens[-1]).lstrip(" ") if draft.stop in ("eos", "choice") else ""
+    def _ending(self, generation: Generation) -> str:
+        return self.chat.spell_token(generation.tokens[-1]).lstrip(" ") if generation.stop in ("eos", "choice") else ""
 
     async def _write_up_to(self, marker: str, request: Request, room: int) -> str:
         """Free text that ends in `marker`, which is fed if the model stops without it."""
         transcript, start = request.transcript, len(request.transcript.text)
-        draft = await self._write(request, room, [marker])
-        if draft.stop == "eos":  # it was sampled, so it stays to be trained, and the reply goes on in a copy without it
-            kept = draft.sequence
+        generation = await self._write(request, room, [marker])
+        if generation.stop == "eos":  # it was sampled, so it stays to be trained, and the reply goes on in a copy without it
+            kept = generation.sequence
             turns = [turn if turn == request.turn else -1 for turn in kept.turns[:-1]]
             transcript.sequences.append(TokenSequence(kept.tokens[:-1], [0] * len(turns), [0.0] * len(turns), turns))
-            transcript.text = transcript.text.removesuffix(self._ending(draft))
-        if draft.stop != "stop_sequence":
+            transcript.text = transcript.text.removesuffix(self._ending(generation))
+        if generation.stop != "stop_sequence":
             for token in self.chat.encode(marker):
                 transcript.sequences[-1].append(token, 0, 0.0, request.turn)
             transcript.text += marker
         return transcript.text[start:]
 
-    def _read_pick(self, draft: Draft, lead: str, context: str) -> tuple[Action, Message]:
+    def _read_pick(self, generation: Generation, lead: str, context: str) -> tuple[Action, Message]:
         """The action is the pick, and the free text that led up to it is its reasoning."""
-        assert draft.choices
-        request, pick = draft.request, draft.choices.options[0][1]
+        assert generation.choices
+        request, pick = generation.request, generation.choices.options[0][1]
         if not lead:
             return Action(pick, "", "choice"), assistant_message(pick)
         read, message = self.format.parse(lead + pick, "choice", replace(request, tools=None), context)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from .attention import Run
+from .attention import Segment
 from .network import Network
 from .types import common_length
 
@@ -14,8 +14,8 @@ from .types import common_length
 @dataclass
 class Tree:
     tokens: list[int]
-    runs: list[Run]
-    """A run's slots are indices into `tokens`."""
+    segments: list[Segment]
+    """A segment's slots are indices into `tokens`."""
     paths: list[np.ndarray]
     """For each sequence, where each of its tokens lies."""
 
@@ -28,10 +28,10 @@ class Tree:
             if new := len(tokens) - shared:
                 path = np.concatenate([path[:shared], np.arange(len(tree.tokens), len(tree.tokens) + new)])
                 tree.tokens += tokens[shared:]
-                tree.runs.append(Run(path, new))
+                tree.segments.append(Segment(path, new))
             tree.paths[index], before = path, tokens
         return tree
 
     def hidden(self, network: Network, rows: np.ndarray | None = None) -> Tensor:
         """The final hidden state of each token, or of those at `rows`.  -> [T, H] or [N, H]"""
-        return network.flat(self.tokens, self.runs, network.kernels.tree_attention(network, self.runs), rows)
+        return network.flat(self.tokens, self.segments, network.kernels.tree_attention(network, self.segments), rows)

@@ -80,7 +80,7 @@ def freeze(view: nn.Module) -> None:
         vars(module).update(module._modules)
 
 
-def masters(module: nn.Module) -> Mapping[str, Any]:
+def master_weights(module: nn.Module) -> Mapping[str, Any]:
     """The uncast parameters behind one module of a view."""
     parameters = module._parameters
     return parameters.masters if isinstance(parameters, _Cast) else parameters

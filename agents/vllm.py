@@ -24,7 +24,7 @@ import torch
 
 from ..envs import UsageError
 from ..envs.background import in_thread
-from .draft import Draft
+from .generation import Generation
 from .drawing import sample
 from .types import Transcript
 from .vllm_server import Server
@@ -37,7 +37,7 @@ _PLAIN = {"logprobs": 0, "return_token_ids": True, "min_p": 0.0, "repetition_pen
 _PLAIN |= {"temperature": 1.0, "top_p": 1.0, "top_k": 0}
 """A server fills in what a request leaves out, from the model's generation_config."""
 _MOST_STOPS = 4
-"""vLLM refuses more stop strings. The draft ends at any of them, so these only save work."""
+"""vLLM refuses more stop strings. The generation ends at any of them, so these only save work."""
 _TRUSTED = 2.0
 """Seconds from one look at the label of a server's weights to the next. No server restarts faster."""
 
@@ -83,42 +83,42 @@ class VllmSampler:
         while self.servers:
             self.servers.pop().close()
 
-    async def complete(self, draft: Draft) -> None:
-        while not draft.stop:
-            await (self._write(draft) if draft.legal is None else self._pick(draft, sorted(draft.legal)))
+    async def complete(self, generation: Generation) -> None:
+        while not generation.stop:
+            await (self._write(generation) if generation.legal is None else self._pick(generation, sorted(generation.legal)))
 
-    async def _write(self, draft: Draft) -> None:
-        sampling, room = draft.request.sampling, draft.max_tokens - len(draft.reply)
-        body = {"prompt": draft.tokens, "seed": draft.random.getrandbits(63), "max_tokens": room}
+    async def _write(self, generation: Generation) -> None:
+        sampling, room = generation.request.sampling, generation.max_tokens - len(generation.reply)
+        body = {"prompt": generation.tokens, "seed": generation.random.getrandbits(63), "max_tokens": room}
         body |= {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k}
-        body |= {"stop": draft.stop_sequences[:_MOST_STOPS], "skip_special_tokens": False}
-        body |= {"stop_token_ids": list(draft.end_ids), "ignore_eos": True}
-        answer = await self._ask(draft.request.transcript, body)
+        body |= {"stop": generation.stop_sequences[:_MOST_STOPS], "skip_special_tokens": False}
+        body |= {"stop_token_ids": list(generation.end_ids), "ignore_eos": True}
+        answer = await self._ask(generation.request.transcript, body)
         for token, logprob in zip(answer["token_ids"], answer["logprobs"]["token_logprobs"], strict=True):
-            length = len(draft.tokens)
-            draft.accept(token, logprob)
-            # The server sampled on freely, which counts only as long as the draft did the same.
-            if draft.stop or draft.legal is not None or len(draft.tokens) > length + 1:
+            length = len(generation.tokens)
+            generation.accept(token, logprob)
+            # The server sampled on freely, which counts only as long as the generation did the same.
+            if generation.stop or generation.legal is not None or len(generation.tokens) > length + 1:
                 break
 
-    async def _pick(self, draft: Draft, legal: list[int]) -> None:
-        key = asyncio.get_running_loop(), tuple(draft.tokens), draft.legal
+    async def _pick(self, generation: Generation, legal: list[int]) -> None:
+        key = asyncio.get_running_loop(), tuple(generation.tokens), generation.legal
         scores = self._scores.setdefault(key, _Scores())
         if len(self._scores) > _MOST_KEPT:
             del self._scores[next(iter(self._scores))]
         async with scores.asking:
             if scores.logprobs is None:
-                scores.logprobs = await self._score(draft, legal)
-        uniform = torch.tensor([draft.random.random()], dtype=torch.float64)
-        pick, logprob = sample(scores.logprobs, uniform, draft.request.sampling)
-        draft.accept(legal[int(pick)], float(logprob))
+                scores.logprobs = await self._score(generation, legal)
+        uniform = torch.tensor([generation.random.random()], dtype=torch.float64)
+        pick, logprob = sample(scores.logprobs, uniform, generation.request.sampling)
+        generation.accept(legal[int(pick)], float(logprob))
 
-    async def _score(self, draft: Draft, tokens: list[int]) -> torch.Tensor:
+    async def _score(self, generation: Generation, tokens: list[int]) -> torch.Tensor:
         """The log-prob of each of `tokens` as the next one, out of the whole vocabulary.  -> [1, C]"""
-        body, scores = {"prompt": draft.tokens, "max_tokens": 1, "return_tokens_as_token_ids": True}, {}
+        body, scores = {"prompt": generation.tokens, "max_tokens": 1, "return_tokens_as_token_ids": True}, {}
         for start in range(0, len(tokens), _MOST_SCORED):
             body["logprob_token_ids"] = tokens[start : start + _MOST_SCORED]
-            answer = await self._ask(draft.request.transcript, body)
+            answer = await self._ask(generation.request.transcript, body)
             scores |= answer["logprobs"]["top_logprobs"][0]
         return torch.tensor([[scores[f"token_id:{token}"] for token in tokens]])
 

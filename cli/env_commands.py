@@ -16,7 +16,7 @@ from ..envs.remote import TOKEN_ENV
 from ..envs.server import EnvServer
 from ..rl.config import RolloutConfig
 from ..rl.config_files import merged, read_settings, refuse_recorded_objects
-from ..rl.play import Player
+from ..rl.play import Collector
 from ..rl.saved_runs import is_run
 from .display import say
 from .flags import Values, typed
@@ -59,14 +59,14 @@ def check(
     if episodes < 1:
         raise UsageError("episodes must be at least 1")
     limits = _given(max_turns=max_turns, max_prompt_length=max_prompt_length)
-    player = _player(
+    collector = _collector(
         env, env_args, tasks=tasks, reward=reward, env_isolation=env_isolation, interaction=limits, model=model
     )
-    tokenizer, budgets = _tokenizer(player.config.model) if model else None, player.config.interaction
-    with player.pool as pool:
+    tokenizer, budgets = _tokenizer(collector.config.model) if model else None, collector.config.interaction
+    with collector.pool as pool:
         report = check_env(
             pool,
-            player.tasks,
+            collector.tasks,
             episodes=episodes,
             max_turns=budgets.max_turns,
             timeout=timeout,
@@ -91,10 +91,10 @@ def play(
     """
     if seed < 0:
         raise UsageError(f"seed must be 0 or more, not {seed}")
-    player = _player(env, env_args, tasks=tasks, reward=reward)
-    rows = player.tasks
+    collector = _collector(env, env_args, tasks=tasks, reward=reward)
+    rows = collector.tasks
     # The loop runs only during a call, so that Ctrl-C at the prompt is an ordinary interrupt.
-    with player.pool as pool, asyncio.Runner() as loop:
+    with collector.pool as pool, asyncio.Runner() as loop:
         lease = contextlib.AsyncExitStack()
         instance = loop.run(lease.enter_async_context(pool.lease(seed)))
         step = loop.run(instance.reset(seed, {"task": rows[seed % len(rows)]} if rows else None))
@@ -141,22 +141,22 @@ def serve_env(
             say(f"serving {concealed(env)} at {server.url}")
             await stop.wait()
 
-    with _player(env, env_args, env_isolation=env_isolation, max_envs=max_envs).pool as pool:
+    with _collector(env, env_args, env_isolation=env_isolation, max_envs=max_envs).pool as pool:
         asyncio.run(
             serve(EnvServer(pool, host, port, os.environ.get(TOKEN_ENV, "").strip(), idle_timeout, call_timeout))
         )
 
 
-def _player(env: str | None, env_args: Values | None, **flags: Any) -> Player:
+def _player(env: str | None, env_args: Values | None, **flags: Any) -> Collector:
     """The game that `env` and the flags name, as training would set it up."""
     settings = read_settings(env) if env and (env.endswith(".toml") or is_run(env)) else _given(env=env)
     game = {key: value for key, value in settings.items() if key in _GAME_KEYS}
     game["interaction"] = {key: value for key, value in settings.get("interaction", {}).items() if key in _LIMITS}
     values = merged(game, _given(env_args=env_args and _typed_table(env_args), **flags))
     refuse_recorded_objects(values)
-    player = Player(RolloutConfig(**{"model": None} | values))
-    player.require_game()
-    return player
+    collector = Collector(RolloutConfig(**{"model": None} | values))
+    collector.require_game()
+    return collector
 
 
 def _given(**flags: Any) -> Values:

@@ -17,7 +17,7 @@ from ..rl.config import RolloutConfig, TrainConfig
 from ..rl.config_files import merged, read_settings, refuse_recorded_objects, without_training
 from ..rl.evaluation import Evaluator, evaluator_for, load_policy
 from ..rl.observers import Printer, by_variant, headline
-from ..rl.play import Player, agent_for, check_sources
+from ..rl.play import Collector, agent_for, check_sources
 from ..rl.registry import TRAINERS
 from ..rl.run_folder import EVALUATIONS, RunFolder, append_line, fresh_folder, new_folder, require_unused
 from ..rl.saved_runs import is_run, numbered, step_of
@@ -89,15 +89,15 @@ def rollout(settings: Values, flags: Values) -> None:
     refuse_recorded_objects(values)
     config = RolloutConfig(**values)
     require_unused(config.output_dir)
-    player, summary, example = Player(config), Summary(), None
-    if not player.ready:
-        player.require_game()
+    collector, summary, example = Collector(config), Summary(), None
+    if not collector.ready:
+        collector.require_game()
     _import_libraries(config)
     agent = agent_for(config)
-    with _started(config, agent, "rollout") as folder, player.pool:
+    with _started(config, agent, "rollout") as folder, collector.pool:
         interaction = config.interaction.model_copy(update={"output_dir": folder})
         for episode in counted(
-            player.play(agent, interaction, config.groups, config.group_size), config.groups * config.group_size
+            collector.play(agent, interaction, config.groups, config.group_size), config.groups * config.group_size
         ):
             summary.add(episode)
             example = example or (None if episode.failed else episode)
@@ -113,7 +113,7 @@ def evaluate(settings: Values, flags: Values) -> None:
     config = evaluator.config
     _import_libraries(config)
     agent, heads = load_policy(config)
-    with _started(config, agent, "eval") as folder, evaluator.player.pool:
+    with _started(config, agent, "eval") as folder, evaluator.collector.pool:
         _say_what_is_measured(evaluator, settings, flags)
         watch = functools.partial(counted, total=evaluator.groups * config.eval.group_size)
         results = evaluator.run(agent, heads, folder=folder, watch=watch)
@@ -127,10 +127,10 @@ def _say_what_is_measured(evaluator: Evaluator, settings: Values, flags: Values)
         "model"
     ):
         say(f"{'':<11}That is the model before training. `turngym eval RUN` measures what a run has learned.")
-    rows = "" if evaluator.player.tasks is None else f" of {len(evaluator.player.tasks):,}"
+    rows = "" if evaluator.collector.tasks is None else f" of {len(evaluator.collector.tasks):,}"
     held_out = " held out of training" if rows and config.eval.tasks is None else ""
     say(f"{'tasks':<11}{evaluator.groups:,}{rows}{held_out}, in groups of {config.eval.group_size}")
-    for note in evaluator.player.evaluation_notes():
+    for note in evaluator.collector.evaluation_notes():
         say(f"{'':<11}{note}")
 
 

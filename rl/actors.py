@@ -14,14 +14,15 @@ from torch import nn
 from ..agents import ModelAgent, TokenSequence
 from ..agents.chat import Chat
 from ..agents.hardware import pick_device, pick_dtype
-from ..agents.loading import load_outline, without_progress_bars
+from ..agents.loading import load_outline
+from ..agents.opening import without_progress_bars
 from ..agents.token_agent import TokenAgent
 from ..agents.vllm import Probe, VllmSampler
 from ..agents.vllm_server import OwnServer, Server
 from ..envs import UsageError
 from ..envs.variables import with_variables
 from .config import RolloutConfig
-from .masters import Masters, rebuilt
+from .masters import ModelCopier, rebuilt
 from .play import agent_for
 from .run_folder import make_folder
 from .saved_runs import is_adapter
@@ -52,13 +53,13 @@ class Actor:
 class Copy(Actor):
     """A second model, in the compute precision. It shares the frozen weights unless those are sharded."""
 
-    def __init__(self, source: ModelAgent, masters: Masters) -> None:
+    def __init__(self, source: ModelAgent, copier: ModelCopier) -> None:
         super().__init__(source)
-        self._masters = masters
+        self._copier = copier
 
     def capture(self) -> Install:
         source = self.source
-        model, version = self._masters.copy(source.dtype, source.device, to_run=True), source.version
+        model, version = self._copier.copy(source.dtype, source.device, to_run=True), source.version
         if self.agent is source:
             options = source.memory_fraction, not source.fast, source.pool_tokens
             self.agent = ModelAgent(model, source.chat, source.dtype, *options)
@@ -106,18 +107,18 @@ class Served(Actor):
     agent: VllmAgent
 
     def __init__(
-        self, source: Any, masters: Masters, config: RolloutConfig, place: Callable[[], Path | None], leads: bool = True
+        self, source: Any, copier: ModelCopier, config: RolloutConfig, place: Callable[[], Path | None], leads: bool = True
     ) -> None:
         if type(source) is not ModelAgent or source.model.config.is_encoder_decoder:
             raise UsageError("backend vllm serves decoder-only transformers models; use backend builtin")
-        self._masters, self._settings, self._place, self._leads = masters, config.vllm, place, leads
+        self._copier, self._settings, self._place, self._leads = copier, config.vllm, place, leads
         self.source, self.agent = source, VllmAgent(source.chat, source.max_context, source.dtype, config)
         self._adapter = getattr(source.model, "active_peft_config", None)
         if self._adapter and not (self._adapter.base_model_name_or_path or config.vllm.urls):
             raise UsageError("vLLM loads the model under LoRA by itself, so `model` must be a hub name or a folder")
 
     def capture(self) -> Install:
-        model, probe = self._masters.copy(self.source.dtype, "cpu", wanted=self._leads), self._probe()
+        model, probe = self._copier.copy(self.source.dtype, "cpu", wanted=self._leads), self._probe()
         version = self.source.version
 
         def install() -> None:
@@ -196,7 +197,7 @@ def served_agent(config: RolloutConfig) -> VllmAgent:
     """For rollouts and evaluation. Servers that start on a named model need no copy of it here, and no sync."""
     if config.vllm.urls or not isinstance(config.model, str | Path) or is_adapter(config.model):
         source, place = agent_for(config, local=True), config.output_dir and config.output_dir.expanduser()
-        actor = Served(source, Masters(getattr(source, "model", None)), config, lambda: place)
+        actor = Served(source, ModelCopier(getattr(source, "model", None)), config, lambda: place)
         if place:
             make_folder(place)
         actor.capture()()

@@ -116,7 +116,7 @@ class DatabaseRounds(_ReadRounds):
             raise
 
     def _publish(self, version: int) -> None:
-        model = self.trainer.learner.placement.masters.copy(self.trainer.agent.dtype, "cpu", wanted=self.ranks.leads)
+        model = self.trainer.learner.placement.copier.copy(self.trainer.agent.dtype, "cpu", wanted=self.ranks.leads)
         if model is not None:
             file = weights_file(self.config, version)
             file.parent.mkdir(exist_ok=True)

@@ -18,27 +18,27 @@ from ..interactions.summary import Tally
 from .config import RolloutConfig, TrainConfig
 from .config_files import merged, refuse_recorded_objects, without_training
 from .intervals import pass_at_k, reward_interval, success_interval
-from .play import Player, TextFunction, agent_for, call_with_text, output_of
+from .play import Collector, TextFunction, agent_for, call_with_text, output_of
 from .run_folder import fresh_folder, require_unused
 
 
 class Evaluator:
-    """Plays the [eval] rows, or else those that it takes from `player`, with the [eval] settings."""
+    """Plays the [eval] rows, or else those that it takes from `collector`, with the [eval] settings."""
 
-    def __init__(self, player: Player, metric_fn: TextFunction | None = None, run: Any = None) -> None:
-        self.config, self.metric_fn, self._shared_pool, self._sampled = player.config, metric_fn, player.pool, 0
-        self.player = player.split_off(run)
+    def __init__(self, collector: Collector, metric_fn: TextFunction | None = None, run: Any = None) -> None:
+        self.config, self.metric_fn, self._shared_pool, self._sampled = collector.config, metric_fn, collector.pool, 0
+        self.collector = collector.split_off(run)
         self.summary = Summary()
         """Of the latest evaluation's episodes."""
 
     @property
     def ready(self) -> bool:
         """Whether there is something to play, and something to measure."""
-        return self.player.ready and self.player.can_evaluate and (self.player.rewarded or self.metric_fn is not None)
+        return self.collector.ready and self.collector.can_evaluate and (self.collector.rewarded or self.metric_fn is not None)
 
     @property
     def groups(self) -> int:
-        return self.config.eval.groups or (64 if self.player.tasks is None else len(self.player.tasks))
+        return self.config.eval.groups or (64 if self.collector.tasks is None else len(self.collector.tasks))
 
     def _variants(self, heads: Any = None) -> Iterator[tuple[str, InteractionConfig, Any]]:
         """For each combination of list-valued settings: the suffix of its keys, how to sample, and the guide."""
@@ -69,12 +69,12 @@ class Evaluator:
         """Evaluate once for each variant. Episodes pass through `watch`, and go to `folder` if one is given."""
         results, self.summary, size = {}, Summary(), self.config.eval.group_size
         with contextlib.ExitStack() as stack:
-            if self.player.pool is not self._shared_pool:  # Both pools together must keep to `max_envs`.
+            if self.collector.pool is not self._shared_pool:  # Both pools together must keep to `max_envs`.
                 self._shared_pool.close()
-                stack.enter_context(self.player.pool)
+                stack.enter_context(self.collector.pool)
             for suffix, interaction, guide in self._variants(heads):
                 interaction.output_dir = folder and folder / suffix.lstrip("@")
-                episodes = self.player.play(agent, interaction, self.groups, size, step=step, validation=True)
+                episodes = self.collector.play(agent, interaction, self.groups, size, step=step, validation=True)
                 with _guided(agent, guide), contextlib.closing(episodes):
                     results |= {key + suffix: value for key, value in self._measure(watch(episodes), agent).items()}
         return results
@@ -86,12 +86,12 @@ class Evaluator:
         count = len(prompts) if count is None else count
         rows = [{"prompt": prompts[at % len(prompts)], "place": at} for at in range(count)]
         plain = {"env": None, "env_args": {}, "reward": None, "group_reward": None}
-        player = Player(self.config.model_copy(update=plain | {"tasks": rows, "env_isolation": "thread"}))
+        collector = Collector(self.config.model_copy(update=plain | {"tasks": rows, "env_isolation": "thread"}))
         _, interaction, guide = next(self._variants(heads))
         interaction.max_response_length = length or interaction.max_response_length
         self._sampled += 1
-        with player.pool, _guided(agent, guide):
-            played = player.play(agent, interaction, count, 1, first_task=self._sampled * count, validation=True)
+        with collector.pool, _guided(agent, guide):
+            played = collector.play(agent, interaction, count, 1, first_task=self._sampled * count, validation=True)
             episodes = sorted(played, key=lambda episode: episode.task["place"])
         return [output_of(episode, interaction.stop_sequences) for episode in episodes]
 
@@ -105,7 +105,7 @@ class Evaluator:
             kept += [episode] if self.metric_fn and not episode.failed else []
         summary.require_a_turn()
         results = summary.metrics()
-        if "reward/mean" in results and self.player.rewarded:
+        if "reward/mean" in results and self.collector.rewarded:
             results |= reward_interval(
                 [(summary.reward_of(env, each), each.episodes) for (env, _), each in tasks.items()]
             )
@@ -151,11 +151,11 @@ def evaluator_for(
     values = merged(moved(playing) if playing == settings else playing, moved(changes))
     refuse_recorded_objects(values)
     config = RolloutConfig(**values)
-    evaluator = Evaluator(Player(config, reward_fn), metric_fn, settings.get("output_dir"))
-    if not evaluator.player.can_evaluate:
+    evaluator = Evaluator(Collector(config, reward_fn), metric_fn, settings.get("output_dir"))
+    if not evaluator.collector.can_evaluate:
         raise UsageError("the run has too few tasks to hold any out; give rows to evaluate on as eval.tasks")
     if not evaluator.ready:
-        evaluator.player.require_game()
+        evaluator.collector.require_game()
     require_unused(config.output_dir)
     return evaluator
 
@@ -187,5 +187,5 @@ def evaluate(
     if isinstance(config, TrainConfig):
         settings["steps"] = config.steps
     evaluator = evaluator_for(settings, changes, reward_fn, metric_fn)
-    with fresh_folder(evaluator.config.output_dir), evaluator.player.pool:
+    with fresh_folder(evaluator.config.output_dir), evaluator.collector.pool:
         return evaluator.run(*load_policy(evaluator.config), folder=evaluator.config.output_dir)

@@ -17,7 +17,7 @@ from weakref import WeakSet
 import torch
 
 from ..agents import ModelAgent
-from ..agents.loading import without_progress_bars
+from ..agents.opening import without_progress_bars
 from ..envs import UsageError
 from .batch import Batch, Prediction, spread
 from .config import AlgorithmConfig, TrainConfig
@@ -27,7 +27,7 @@ from .placement import Placement, Replicated
 from .ranks import Ranks
 from .run_folder import OPTIMIZER
 from .scoring import Scorer
-from .weights import Weights, frozen_copy, prepare, save_endings
+from .weights import Weights, frozen_copy, prepare, save_endings, stop_at
 
 _CHANGED = WeakSet[Any]()
 """The models that have been trained in place in this process."""
@@ -44,6 +44,7 @@ class Learner:
         else:
             self.weights = prepare(agent.model, config, agent.dtype)
             agent.model = self.weights.model
+            stop_at(agent.model, agent.chat.end_ids)
         self.placement = _placement(agent, self.weights, config, ranks)
         self.heads, self.optimizer = self.weights.heads, self.placement.optimizer
         self.scorer = Scorer(agent, config.token_budget, policy=self.policy)

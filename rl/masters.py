@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 
-class Masters:
+class ModelCopier:
     """The weights of a model that lies whole on one device."""
 
     def __init__(self, model: Any) -> None:

@@ -17,8 +17,8 @@ from .actors import Actor, Served
 from .buffers import Patience, weights_file
 from .config import TrainConfig
 from .evaluation import evaluate
-from .masters import Masters
-from .play import Player, TextFunction, agent_for
+from .masters import ModelCopier
+from .play import Collector, TextFunction, agent_for
 from .run_folder import RunFolder, append_line, step_of
 from .scale_config import check_scale
 from .weights import prepare
@@ -36,21 +36,21 @@ def explore(
     from .database import Database
 
     check_scale(config := config.model_copy(update={"mode": "explore"}))
-    player = Player(config, reward_fn)
-    player.require_game()
-    player.split_off()
+    collector = Collector(config, reward_fn)
+    collector.require_game()
+    collector.split_off()
     database = Database(RunFolder(config, **({"reward_fn": name_of(reward_fn)} if reward_fn else {})))
     actor, summary = _actor(config, logit_mask), Summary()
     if not config.algorithm.sft_warmup_steps:
         database.ask_for(range(min(config.most_stale + 1, config.steps) * config.groups))
     loaded = None
-    with player.pool, contextlib.closing(actor), _alive(database, config.buffer.lease):
+    with collector.pool, contextlib.closing(actor), _alive(database, config.buffer.lease):
         while numbers := _wait_for_work(database, config):
             if (version := database.state().version) != loaded:
                 _load(actor.source, config, loaded := version)
                 actor.capture()()
             played, unfinished = Summary(), defaultdict[int, list[Episode]](list)
-            for episode in player.play(actor.agent, config.interaction, numbers, config.group_size):
+            for episode in collector.play(actor.agent, config.interaction, numbers, config.group_size):
                 unfinished[episode.group].append(episode)
                 if len(unfinished[episode.group]) == config.group_size:
                     database.store(episode.group, in_order(unfinished.pop(episode.group)))
@@ -90,7 +90,7 @@ def _actor(config: TrainConfig, logit_mask: Any) -> Actor:
     if config.backend != "vllm":
         return Actor(agent)
     (place := weights_file(config, 0).parent).mkdir(exist_ok=True)
-    return Served(agent, Masters(agent.model), config, lambda: place)
+    return Served(agent, ModelCopier(agent.model), config, lambda: place)
 
 
 def _load(agent: Any, config: TrainConfig, version: int) -> None:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from ..agents import TokenSequence
 from .batch import Batch
 from .config import OptimizerConfig
-from .masters import Masters
+from .masters import ModelCopier
 from .optimizer import Optimizer
 from .ranks import Ranks
 from .scoring import Scores
@@ -26,7 +26,7 @@ class Placement(Protocol):
 
     ranks: Ranks
     optimizer: Optimizer
-    masters: Masters
+    copier: ModelCopier
     replicated: list[torch.nn.Parameter]
     """The weights of which each rank has a copy."""
     sharded: bool
@@ -79,7 +79,7 @@ class Replicated(Placement):
     sharded = False
 
     def __init__(self, weights: Weights, config: OptimizerConfig, ranks: Ranks) -> None:
-        self.ranks, self.masters, self.replicated = ranks, Masters(weights.model), list(weights.trainable.values())
+        self.ranks, self.copier, self.replicated = ranks, ModelCopier(weights.model), list(weights.trainable.values())
         self.optimizer = Optimizer(weights.trainable, config)
         ranks.broadcast(self.replicated)
 
@@ -87,7 +87,7 @@ class Replicated(Placement):
         return iter(micro_batches)
 
     def save(self, folder: Path, write: Callable[[Any, Path], None]) -> None:
-        write(self.masters.model, folder)
+        write(self.copier.model, folder)
 
     def load(self, folder: Path) -> None:
-        load_weights(self.masters.model, folder)
+        load_weights(self.copier.model, folder)

@@ -1,4 +1,4 @@
-"""From settings to episodes: what `train`, `rollout` and `eval` share. A `Player` is built before any model loads."""
+"""From settings to episodes: what `train`, `rollout` and `eval` share. A `Collector` is built before any model loads."""
 
 import contextlib
 import copy
@@ -33,7 +33,7 @@ class Prompt(TaskEnv):
         return "", 0.0, True, False, {}
 
 
-class Player:
+class Collector:
     """A config's environments and tasks, kept from one rollout to the next."""
 
     def __init__(self, config: RolloutConfig, reward_fn: TextFunction | None = None) -> None:
@@ -61,7 +61,7 @@ class Player:
         self.tasks = load_tasks(tasks, self.columns)
         self.pool.check_tasks(self.tasks)
 
-    def split_off(self, run: Any = None, named: Any = None) -> Player:
+    def split_off(self, run: Any = None, named: Any = None) -> Collector:
         """The player of [eval]. This one gives up every row that asks a question of that one's.
 
         The run in the folder `run`, or else in `output_dir`, keeps the split that it has trained with. `named` is rows
@@ -72,7 +72,7 @@ class Player:
             changes = {"env_args": merged(config.env_args, settings.env_args)}
             if settings.env is not None:
                 changes = {"env": settings.env, "env_args": settings.env_args, "reward": None}
-            other = Player(config.model_copy(update=changes | {"tasks": None}), self.reward_fn)
+            other = Collector(config.model_copy(update=changes | {"tasks": None}), self.reward_fn)
         if (named := settings.tasks if named is None else named) is not None:
             other.use(named)
             named = other.tasks
@@ -166,9 +166,9 @@ def check_sources(config: TrainConfig) -> None:
     if config.reads_buffer:
         return
     if config.algorithm.record.schema == "experience":
-        player = Player(config.model_copy(update={"tasks": None}))  # The trainer reads and checks them.
-        player.tasks = None if config.tasks is None else ()
-        player.require_game()
+        collector = Collector(config.model_copy(update={"tasks": None}))  # The trainer reads and checks them.
+        collector.tasks = None if config.tasks is None else ()
+        collector.require_game()
     elif config.data is None:
         raise UsageError(f"{config.algorithm.name} learns from a file: set data")
 

@@ -56,10 +56,10 @@ class Rounds:
     @property
     def ready(self) -> bool:
         """Whether there are rounds to take."""
-        return self.trainer.player.ready
+        return self.trainer.collector.ready
 
     def require_game(self) -> None:
-        self.trainer.player.require_game()
+        self.trainer.collector.require_game()
 
     def take(self, step: int, first: int) -> list[Episode]:
         """The next round, whole on every rank and recorded. Its groups are numbered from `first`, within `step`."""
@@ -125,12 +125,12 @@ class Rounds:
     @property
     def actor(self) -> Actor:
         if self._actor is None:
-            trainer, masters = self.trainer, self.trainer.learner.placement.masters
+            trainer, copier = self.trainer, self.trainer.learner.placement.copier
             if self.config.backend == "vllm":
-                self._actor = Served(trainer.agent, masters, self.config, self._place, self.ranks.leads)
+                self._actor = Served(trainer.agent, copier, self.config, self._place, self.ranks.leads)
             else:
                 is_busy = self.overlaps or trainer.learner.placement.sharded
-                self._actor = Copy(trainer.agent, masters) if is_busy else Actor(trainer.agent)
+                self._actor = Copy(trainer.agent, copier) if is_busy else Actor(trainer.agent)
         return self._actor
 
     @property
@@ -163,7 +163,7 @@ class Rounds:
             groups = groups if self.ranks.leads else []
         else:
             groups = groups[self.ranks.index :: self.ranks.count]
-        interaction, play = self.config.interaction.model_copy(update=changes), self.trainer.player.play
+        interaction, play = self.config.interaction.model_copy(update=changes), self.trainer.collector.play
         return list(play(agent, interaction, groups, size, step=step, first_task=task - first)) if groups else []
 
     def _whole(self, part: list[Episode]) -> list[Episode]:

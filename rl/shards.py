@@ -20,7 +20,7 @@ from ..agents import ModelAgent, TokenSequence
 from ..agents.view import unwrap
 from ..envs import UsageError
 from .config import OptimizerConfig
-from .masters import Masters, rebuilt
+from .masters import ModelCopier, rebuilt
 from .optimizer import Optimizer
 from .placement import Placement, Score
 from .ranks import Ranks
@@ -30,7 +30,7 @@ from .weights import Weights, load_weights
 _IDLE = TokenSequence([0, 0], [0, 1], [0.0, 0.0], [-1, 0])
 
 
-class Shards(Masters):
+class Shards(ModelCopier):
     """Shards `model` in place. `self.model` is an empty twin, of the stock class."""
 
     def __init__(self, model: Any, mesh: Any, dtype: torch.dtype) -> None:
@@ -105,7 +105,7 @@ class Sharded(Placement):
         self.ranks, agent.compiles = ranks, False
         ranks.broadcast(weights.trainable.values())
         mesh = init_device_mesh(agent.device.type, (ranks.count,))
-        self.masters = self._shards = Shards(agent.model, mesh, agent.dtype)
+        self.copier = self._shards = Shards(agent.model, mesh, agent.dtype)
         if weights.reference is not None:
             Shards(weights.reference, mesh, agent.dtype)
         self.optimizer = self._optimizer = ShardedOptimizer(weights.trainable, config, ranks)

@@ -49,7 +49,7 @@ class SampleStrategy:
         self.trainer, self.config = trainer, trainer.config
         settings, seed = self.config.algorithm, self.config.seed
         self.plays = settings.record.schema == "experience"
-        rules = trainer.player.holds_out, trainer.player.split is None  # Only an older run has recorded no split.
+        rules = trainer.collector.holds_out, trainer.collector.split is None  # Only an older run has recorded no split.
         self.data = Dataset(self.config.data, "sft" if self.plays else settings.record.schema, seed, *rules)
         self.warmup = Dataset(settings.sft_warmup_dataset if settings.sft_warmup_steps else None, "sft", seed, *rules)
         self.pushes = Pushes()

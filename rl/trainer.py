@@ -23,7 +23,7 @@ from .learner import Learner
 from .metrics import log_advantages, play_stats, policy_stats
 from .observers import Observer, Printer
 from .optimizer import learning_rate
-from .play import Player, TextFunction, agent_for
+from .play import Collector, TextFunction, agent_for
 from .ranks import Ranks
 from .registry import SAMPLE_STRATEGIES, register_trainer
 from .rounds import rounds_for
@@ -83,9 +83,9 @@ class Trainer:
         self.folder = self.ranks.folder(config, **({"reward_fn": name_of(reward_fn)} if reward_fn else {}))
         if self.ranks.leads and not self.folder.finished:
             self.folder.require_room()
-        self.player = Player(config, reward_fn)
-        self.evaluator = Evaluator(self.player, metric_fn)
-        self.folder.split = self.player.split
+        self.collector = Collector(config, reward_fn)
+        self.evaluator = Evaluator(self.collector, metric_fn)
+        self.folder.split = self.collector.split
         self.strategy = SAMPLE_STRATEGIES[config.algorithm.sample_strategy](self)
         self.rounds = rounds_for(self)
         check_memory(config, self.ranks.count)
@@ -115,7 +115,7 @@ class Trainer:
         """
         if self.ranks.leads and self.progress.step < self.config.steps:
             self.folder.require_room(self.learner.weights.checkpoint_size)
-        with self.folder.opened(self.progress.step), self._interrupts, self.player.pool, self.rounds:
+        with self.folder.opened(self.progress.step), self._interrupts, self.collector.pool, self.rounds:
             try:
                 self._tell("started", self)
                 self._evaluate_if_due(eval_fn)
@@ -216,8 +216,8 @@ class Trainer:
 
     def add_eval_pipeline(self, prompts: Any) -> None:
         """Evaluate on these prompts, or rows of tasks."""
-        self.evaluator.player = self.player.split_off(named=prompts)
-        self.folder.split = self.player.split
+        self.evaluator.collector = self.collector.split_off(named=prompts)
+        self.folder.split = self.collector.split
 
     def evaluate(self, folder: Path | None = None) -> Stats:
         """Evaluate the current weights, as `[eval]` says."""
@@ -285,8 +285,8 @@ class Trainer:
             "model": f"{name_of(config.model)}, with {trained / 1e6:,.1f}M weights that train",
             "path": self.agent.path,
             "scale": self.rounds.describe(),
-            "env": config.env is not None and self.player.pool.name,
-            "tasks": self.player.describe_tasks(),
+            "env": config.env is not None and self.collector.pool.name,
+            "tasks": self.collector.describe_tasks(),
             "data": self.strategy.data.describe(),
             "warm-up": self.strategy.warmup.describe(),
             "algorithm": f"{config.algorithm.name}, {config.steps} steps of {work}, lr {config.optimizer.lr:g}",

@@ -12,7 +12,7 @@ from torch import nn
 
 from ..agents.adapters import read_tensors, seeded, with_lora
 from ..agents.hardware import free_memory, pick_device, pick_dtype
-from ..agents.loading import end_ids, model_kind, open_whole
+from ..agents.opening import end_ids, model_kind, open_whole
 from ..envs import UsageError
 from .config import TrainConfig
 from .heads import Heads, heads_for

@@ -47,18 +47,18 @@ class Reciter:
     def __exit__(self, *error):
         pass
 
-    async def complete(self, draft):
-        if draft.choices:
-            while not draft.stop:
-                draft.accept(draft.legal[-1], -1.0)
+    async def complete(self, generation):
+        if generation.choices:
+            while not generation.stop:
+                generation.accept(generation.legal[-1], -1.0)
             return
-        reply = self.replies[min(draft.request.turn, len(self.replies) - 1)]
+        reply = self.replies[min(generation.request.turn, len(self.replies) - 1)]
         if isinstance(reply, str):
             reply = [*self.chat.tokenizer.encode(reply, add_special_tokens=False), self.chat.end_of_turn]
         for token in reply:
-            if not draft.stop:
-                draft.accept(token, -1.0)
-        assert draft.stop
+            if not generation.stop:
+                generation.accept(token, -1.0)
+        assert generation.stop
 
 
 def speaker(replies, chat=None, max_context=None):

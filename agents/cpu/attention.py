@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..attention import Run
+from ..attention import Segment
 from ..linear import require_first_order
 from .chunks import AHEAD, CHUNK, WIDEST, Chunk, as_columns, as_pairs, clear, fetch_rows, mix, multiply_keys, scatter
 from .launching import Kernel
@@ -41,11 +41,11 @@ from .vectors import (
 
 Tile = tuple[Any, Any, Any, Any, int]
 """For each lane: its token, its place in a tensor [T, heads, size], and the first position that it sees, and the end of
-those, in the run being read. Then the number of lanes in use."""
+those, in the segment being read. Then the number of lanes in use."""
 
 _ROW, _POSITION, _PATH, _SHARED, _FIELDS = range(5)
-"""A query token's row in the flat batch and its position; where its run's slots start in the list of all; and how many
-of those the run before it shares."""
+"""A query token's row in the flat batch and its position; where its segment's slots start in the list of all; and how many
+of those the segment before it shares."""
 
 
 @function
@@ -60,9 +60,9 @@ def _find_lanes(tile: Tile, first: int, head: int, tokens: Any, heads: int, grou
 
 @function
 def _next_run(tile: Tile, first: int, tokens: Any) -> tuple[int, int, int, int]:
-    """For the run whose lanes begin at `first`: its path, the range of keys to read in it, and the next run's lane.
+    """For the segment whose lanes begin at `first`: its path, the range of keys to read in it, and the next segment's lane.
 
-    Say that the tile holds runs A, B and C, where B shares 100 keys with A, and C 40 with B. All of A's keys are read,
+    Say that the tile holds segments A, B and C, where B shares 100 keys with A, and C 40 with B. All of A's keys are read,
     with an end of 100 in B's lanes and 40 in C's; then B's from 100 on; then C's from 40 on.
     """
     owners, _, starts, ends, used = tile
@@ -119,9 +119,9 @@ def _forward(
     clear(sums, width * size)
     for lane in range(WIDEST):
         largest[lane], mass[lane] = -1e30, 0
-    run = 0
-    while run < used:
-        path, begin, end, run = _next_run(tile, run, tokens)
+    segment = 0
+    while segment < used:
+        path, begin, end, segment = _next_run(tile, segment, tokens)
         for start in range(begin, end, CHUNK):
             chunk, length, first, last = _chunk(tile, paths + path, start, end, heads // group * size, size)
             for lane in range(first // LANES * LANES, last, LANES):
@@ -180,9 +180,9 @@ def _backward(
             for at in range(places[lane], places[lane] + size, LANES):
                 summed += load(out + at) * load(to_out + at)
             log[lane], mean[lane] = logs[places[lane] // size], total(summed)
-        run = 0
-        while run < used:
-            path, begin, end, run = _next_run(tile, run, tokens)
+        segment = 0
+        while segment < used:
+            path, begin, end, segment = _next_run(tile, segment, tokens)
             for start in range(begin, end, CHUNK):
                 chunk, length, first, last = _chunk(tile, paths + path, start, end, heads // group * size, size)
                 for lane in range(first // LANES * LANES, last, LANES):
@@ -252,34 +252,34 @@ def serves(size: int, value_size: int, softcap: float | None) -> bool:
 class LaneAttention:
     """The plan for one flat batch, made once and used by every layer."""
 
-    def __init__(self, runs: Sequence[Run]) -> None:
-        rows = accumulate((run.new for run in runs), initial=0)
-        ordered = sorted(zip(rows, runs, strict=False), key=lambda item: item[1].slots.tobytes())
-        fields, before, path = [], runs[0].slots[:0], 0
+    def __init__(self, segments: Sequence[Segment]) -> None:
+        rows = accumulate((segment.new for segment in segments), initial=0)
+        ordered = sorted(zip(rows, segments, strict=False), key=lambda item: item[1].slots.tobytes())
+        fields, before, path = [], segments[0].slots[:0], 0
         for row, (slots, new) in ordered:
             # Two paths of a tree never meet again once they part.
             shared = np.count_nonzero(before[: len(slots)] == slots[: len(before)])
             fields.append((row, len(slots) - new, path, shared))
             before, path = slots, path + len(slots)
-        counts = np.array([run.new for _, run in ordered])
+        counts = np.array([segment.new for _, segment in ordered])
         tokens = np.repeat(np.array(fields, np.int64), counts, 0)
         tokens[:, :_PATH] += (np.arange(len(tokens)) - np.repeat(counts.cumsum() - counts, counts))[:, None]
         self._tokens = torch.from_numpy(tokens)
         spare = np.full(ROWS + AHEAD, before[0])  # which the last chunk reads, and masks
-        self._paths = torch.from_numpy(np.concatenate([*(run.slots for _, run in ordered), spare], dtype=np.int64))
+        self._paths = torch.from_numpy(np.concatenate([*(segment.slots for _, segment in ordered), spare], dtype=np.int64))
 
     def only(self, rows: Tensor) -> LaneAttention:
         """The plan for the queries at some `rows`, which are distinct and in order."""
         tokens, wanted, twin = self._tokens.numpy(), rows.numpy(), copy.copy(self)
         kept = np.flatnonzero(np.isin(tokens[:, _ROW], wanted))
-        # A token shares with the last one kept what the runs between them all do, as far as that one sees.
-        starts_run = np.diff(tokens[:, _PATH], prepend=-1) != 0
-        shared = np.where(starts_run, tokens[:, _SHARED], 1 << 40)[: kept[-1] + 1]
+        # A token shares with the last one kept what the segments between them all do, as far as that one sees.
+        starts_segment = np.diff(tokens[:, _PATH], prepend=-1) != 0
+        shared = np.where(starts_segment, tokens[:, _SHARED], 1 << 40)[: kept[-1] + 1]
         shared = np.minimum.reduceat(shared, np.append(0, kept[:-1] + 1))
         tokens = tokens[kept]
         shared[1:] = np.minimum(shared[1:], tokens[:-1, _POSITION] + 1)
-        _, first, run = np.unique(tokens[:, _PATH], return_index=True, return_inverse=True)
-        tokens[:, _ROW], tokens[:, _SHARED] = np.searchsorted(wanted, tokens[:, _ROW]), shared[first][run]
+        _, first, segment = np.unique(tokens[:, _PATH], return_index=True, return_inverse=True)
+        tokens[:, _ROW], tokens[:, _SHARED] = np.searchsorted(wanted, tokens[:, _ROW]), shared[first][segment]
         twin._tokens = torch.from_numpy(tokens)
         return twin
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..attention import Attend, Run
+from ..attention import Attend, Segment
 from ..linear import join_linears
 from ..network import Network, Traits
 from ..portable import PortableKernels
@@ -33,8 +33,8 @@ class CpuKernels(PortableKernels):
     def store(self, keys: Tensor, values: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> None:
         rows.put(keys, values, slots, k, v)
 
-    def attention(self, network: Network, runs: Sequence[Run]) -> Attend:
-        return attention.LaneAttention(runs)
+    def attention(self, network: Network, segments: Sequence[Segment]) -> Attend:
+        return attention.LaneAttention(segments)
 
     def scores(self, network: Network, hidden: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Tensor:
         if head.serves(network):

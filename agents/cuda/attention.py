@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..attention import Run
+from ..attention import Segment
 from . import kernels
 
 _LANES = 64
@@ -33,20 +33,20 @@ def tile_length(config: Any) -> int:
 
 
 class Layout:
-    """A flat batch of T tokens as the forward kernel reads it. Its table is the runs' slots, end to end."""
+    """A flat batch of T tokens as the forward kernel reads it. Its table is the segments' slots, end to end."""
 
-    def __init__(self, runs: Sequence[Run], tile: int) -> None:
-        lengths, new = np.array([[len(run.slots) for run in runs], [run.new for run in runs]])
+    def __init__(self, segments: Sequence[Segment], tile: int) -> None:
+        lengths, new = np.array([[len(segment.slots) for segment in segments], [segment.new for segment in segments]])
         starts, rows, seen = lengths.cumsum() - lengths, new.cumsum() - new, lengths - new
         self.table_size = int(lengths.sum())
-        run, offset = _cut(new, tile)
-        count = np.minimum(tile, new[run] - offset)
-        self.tiles = np.stack([rows[run] + offset, count, seen[run] + offset, starts[run]], 1)
+        segment, offset = _cut(new, tile)
+        count = np.minimum(tile, new[segment] - offset)
+        self.tiles = np.stack([rows[segment] + offset, count, seen[segment] + offset, starts[segment]], 1)
         """[at most T, 4]"""
-        run, offset = _cut(new, 1)
-        self.positions = seen[run] + offset
+        segment, offset = _cut(new, 1)
+        self.positions = seen[segment] + offset
         """[T]"""
-        self.entries = starts[run] + self.positions
+        self.entries = starts[segment] + self.positions
         """[T]: where in the table each token's own slot is."""
 
 
@@ -155,13 +155,13 @@ _tree_attention.register_autograd(_differentiate, setup_context=_keep)
 
 
 class TreeAttention:
-    """The plan for a tree packed depth-first, whose runs' slots are its own rows. Every layer uses it."""
+    """The plan for a tree packed depth-first, whose segments' slots are its own rows. Every layer uses it."""
 
-    def __init__(self, runs: Sequence[Run], device: torch.device, tile: int) -> None:
-        layout = Layout(runs, tile)
+    def __init__(self, segments: Sequence[Segment], device: torch.device, tile: int) -> None:
+        layout = Layout(segments, tile)
         ends = np.empty_like(layout.positions)
-        for run in runs:  # the last run that passes through a row ends its subtree
-            ends[run.slots] = run.slots[-1] + 1
+        for segment in segments:  # the last segment that passes through a row ends its subtree
+            ends[segment.slots] = segment.slots[-1] + 1
         # Every query sees the system prompt, so its queries are dealt out in spans, or one program would have them all.
         firsts = np.arange(0, len(ends), _SPAN_KEYS)
         reach = np.maximum.reduceat(ends, firsts)
@@ -170,7 +170,7 @@ class TreeAttention:
         spans = np.stack([keys, np.minimum(keys + _SPAN_KEYS, len(ends)), queries, queries + _SPAN_QUERIES], 1)
         # An empty span and tile, since torch would compile a layer again for a tensor of length 1.
         spans, tiles = (np.pad(array, ((0, 1), (0, 0))) for array in (spans, layout.tiles))
-        arrays = spans, ends, layout.positions, tiles, np.concatenate([run.slots for run in runs])
+        arrays = spans, ends, layout.positions, tiles, np.concatenate([segment.slots for segment in segments])
         self.plan = tuple(torch.from_numpy(array.astype(np.int32)).to(device) for array in arrays)
         self.tile = tile
 

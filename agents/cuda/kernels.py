@@ -58,7 +58,7 @@ def forward(
     KV_HEADS: constexpr, GROUP: constexpr, D: constexpr, D_PADDED: constexpr, DV: constexpr, DV_PADDED: constexpr,
     WINDOW: constexpr, CAP: constexpr, LANES: constexpr, KEYS: constexpr,
 ) -> None:  # fmt: skip
-    """Attention for a tile of one run's queries, over the keys that `table` lists for its sequence.
+    """Attention for a tile of one segment's queries, over the keys that `table` lists for its sequence.
 
     The grid is tiles x key heads x blocks of lanes. A tile is four numbers: its first row, its length (0 for
     padding), its first position, and where its sequence starts in `table`. `lse` gets each softmax's log-normaliser.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..attention import HeadShape, Run, UnsupportedError
+from ..attention import HeadShape, Segment, UnsupportedError
 from ..network import Kernels, Network
 from ..portable import PortableKernels
 from ..probe import full_precision
@@ -48,8 +48,8 @@ class CudaKernels(PortableKernels):
     def runner(self, network: Network, capacity: int) -> KernelRunner:
         return KernelRunner(network, capacity, self.recorder)
 
-    def tree_attention(self, network: Network, runs: Sequence[Run]) -> TreeAttention:
-        return TreeAttention(runs, self.device, self.tile)
+    def tree_attention(self, network: Network, segments: Sequence[Segment]) -> TreeAttention:
+        return TreeAttention(segments, self.device, self.tile)
 
     def scores(self, network: Network, hidden: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Tensor:
         if (rule := network.traits.rule).offset is None:
@@ -60,7 +60,7 @@ class CudaKernels(PortableKernels):
         trunk = [0] * 70
         tree = Tree.pack([trunk + [1] * 9, [*trunk, 2], [3] * 5])
         shapes = (heads.queries, heads.size), (heads.keys, heads.size), (heads.keys, heads.value_size)
-        portable, ours = TiledAttention(tree.runs, network), self.tree_attention(network, tree.runs)
+        portable, ours = TiledAttention(tree.segments, network), self.tree_attention(network, tree.segments)
         rest = heads.size**-0.5, heads.window, heads.softcap
         shapes = [(len(tree.tokens), *shape) for shape in shapes]
         self._compare(
@@ -100,7 +100,7 @@ class CudaKernels(PortableKernels):
         if self.recorder:
             runners = [KernelRunner(network, len(tokens), recorder) for recorder in (self.recorder, None)]
             for start, end in (0, 5), (5, 8), (8, 9):
-                batch = tokens[start:end], [Run(slots[:end], end - start)], [end - start - 1]
+                batch = tokens[start:end], [Segment(slots[:end], end - start)], [end - start - 1]
                 self._require_close("graph", *(runner.forward(*batch) for runner in runners))
 
     def _require_close(self, name: str, ours: Tensor, expected: Tensor) -> None:

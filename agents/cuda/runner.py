@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..attention import Run
+from ..attention import Segment
 from ..network import Network, Runner
 from ..runner import grown
 from .attention import Layout, Pool, tile_length
@@ -104,9 +104,9 @@ class KernelRunner(Runner):
         """For each bucket that has run, its graph once it has one."""
         self._record = self._recorder and self._recorder(self.network.device)
 
-    def forward(self, tokens: list[int], runs: list[Run], rows: list[int]) -> Tensor:
+    def forward(self, tokens: list[int], segments: list[Segment], rows: list[int]) -> Tensor:
         size = BUCKETS[bisect_left(BUCKETS, len(tokens))]
-        staged = self._stage(size, tokens, runs, rows)
+        staged = self._stage(size, tokens, segments, rows)
         if len(staged) > len(self._buffer):
             self._buffer = self._buffer.new_empty(2 * len(staged))
             self._forget_graphs()
@@ -123,14 +123,14 @@ class KernelRunner(Runner):
         hidden = (self._graphs[size] or compute)()
         return hidden.index_select(0, self._buffer[len(staged) - len(rows) : len(staged)])
 
-    def _stage(self, size: int, tokens: list[int], runs: list[Run], rows: list[int]) -> Tensor:
+    def _stage(self, size: int, tokens: list[int], segments: list[Segment], rows: list[int]) -> Tensor:
         """The buffer's content: `size` each of ids, positions, written slots and tiles, then the table, then `rows`."""
-        layout = Layout(runs, self.tile)
+        layout = Layout(segments, self.tile)
         table_end = 7 * size + layout.table_size
         # A new tensor each time, as the last may still be on its way. torch reuses pinned memory once it has arrived.
         staged = torch.empty(table_end + len(rows), dtype=torch.int32, pin_memory=self._buffer.is_cuda)
         flat = staged.numpy()
-        table = np.concatenate([run.slots for run in runs], out=flat[7 * size : table_end])
+        table = np.concatenate([segment.slots for segment in segments], out=flat[7 * size : table_end])
         flat[: 7 * size], flat[table_end:] = 0, rows
         written = table[layout.entries]
         if written.max() >= self._spare:

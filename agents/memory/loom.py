@@ -99,7 +99,7 @@ class Woven:
     """How many of the sequence's tokens and decisions it holds."""
 
 
-class Loom:
+class LatentStore:
     """The insertions of one set of weights. Each lives as long as a `Woven` holds it."""
 
     def __init__(self, weaver: Weaver, reasoner: Network) -> None:

@@ -14,13 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..attention import Attend, Run
+from ..attention import Attend, Segment
 from ..model_agent import ModelAgent
 from ..network import Network, token_scores
 from ..policy import Fit, Policy
 from ..tree import Tree
 from ..types import TokenSequence
-from .loom import Insertion, Loom, Points, Woven
+from .loom import Insertion, LatentStore, Points, Woven
 from .parts import Memory
 
 Keys = dict[int, tuple[Tensor, Tensor]]
@@ -55,28 +55,28 @@ class WeaverPolicy(_MemoryPolicy):
 
     @torch.no_grad()
     def with_inserts(self, units: Sequence[Sequence[TokenSequence]]) -> Sequence[Sequence[TokenSequence]]:
-        loom = Loom(self._memory.weaver, self.network(None))
-        woven = [[self._woven(loom, each) for each in unit if 1 in each.mask] for unit in units]
+        store = LatentStore(self._memory.weaver, self.network(None))
+        woven = [[self._woven(store, each) for each in unit if 1 in each.mask] for unit in units]
         return [[sequence for _, sequence in unit] for unit in woven]
 
     def read(self, sequences: list[TokenSequence], reference: Any, fit: Fit) -> tuple[Network, list[TokenSequence]]:
         network = self.network(None)
-        loom = Loom((reference or self._memory).weaver, network)
-        woven, sequences = map(list, zip(*(self._woven(loom, each) for each in sequences), strict=True))
-        self._make_latents(loom, woven, fit)
-        # The default holds `woven`, without which the loom would forget its insertions.
-        return network.with_inputs(lambda ids, _=woven: loom.reasoner_inputs(ids.tolist())), sequences
+        store = LatentStore((reference or self._memory).weaver, network)
+        woven, sequences = map(list, zip(*(self._woven(store, each) for each in sequences), strict=True))
+        self._make_latents(store, woven, fit)
+        # The default holds `woven`, without which the store would forget its insertions.
+        return network.with_inputs(lambda ids, _=woven: store.reasoner_inputs(ids.tolist())), sequences
 
-    def _woven(self, loom: Loom, sequence: TokenSequence) -> tuple[Woven, TokenSequence]:
+    def _woven(self, store: LatentStore, sequence: TokenSequence) -> tuple[Woven, TokenSequence]:
         """A sequence up to its last sampled token, with latents among its tokens and its mask."""
         if not sequence.decisions:
             sequence = self._points.planned(sequence, self._limit)
         end = len(sequence.mask) - sequence.mask[::-1].index(1)
-        woven = loom.weave(Woven(), sequence.tokens[:end], [each for each in sequence.decisions if each.at < end])
+        woven = store.weave(Woven(), sequence.tokens[:end], [each for each in sequence.decisions if each.at < end])
         mask = iter(sequence.mask)
         return woven, TokenSequence(woven.ids, [each >= 0 and next(mask) for each in woven.ids])
 
-    def _make_latents(self, loom: Loom, sequences: list[Woven], fit: Fit) -> None:
+    def _make_latents(self, store: LatentStore, sequences: list[Woven], fit: Fit) -> None:
         # Each distinct insertion, with the one before it and what the weaver has yet to read: from that one's latents.
         waves: dict[int, dict[Insertion, tuple[Insertion | None, list[int]]]] = defaultdict(dict)
         for woven in sequences:
@@ -86,23 +86,23 @@ class WeaverPolicy(_MemoryPolicy):
                     woven.ids[before.at if before else 0 : insertion.at] + insertion.queries,
                 )
         trees = [Tree.pack([ids for _, ids in wave.values()]) for wave in waves.values()]
-        network = Network(loom.weaver.lm, self._host.dtype, self._host.traits, self._host.kernels)
+        network = Network(store.weaver.lm, self._host.dtype, self._host.traits, self._host.kernels)
         fit(network, sum(len(tree.tokens) for tree in trees))
-        network = network.with_inputs(lambda ids: loom.weaver_inputs(ids.tolist()))
+        network = network.with_inputs(lambda ids: store.weaver_inputs(ids.tolist()))
 
         keys: list[Keys] = []
         slots: dict[Insertion | None, np.ndarray] = {None: np.empty(0, np.int64)}  # of all that comes before each
         offset = 0
         for wave, tree in zip(waves.values(), trees, strict=True):
             roots = {ids[0]: slots[before] for before, ids in wave.values()}
-            runs = [Run(np.append(roots[tree.tokens[run.slots[0]]], offset + run.slots), run.new) for run in tree.runs]
+            segments = [Segment(np.append(roots[tree.tokens[segment.slots[0]]], offset + segment.slots), segment.new) for segment in tree.segments]
             for (insertion, (before, _)), path in zip(wave.items(), tree.paths, strict=True):
                 slots[insertion] = np.append(slots[before], offset + path[: -len(insertion.queries)])
             keys.append({})
-            attend: Any = partial(_attend, network.kernels.attention(network, runs), keys[:])
-            hidden = network.flat(tree.tokens, runs, attend)
-            rows, offset = loom.query_rows(tree.tokens), offset + len(tree.tokens)
-            loom.keep([tree.tokens[row] for row in rows], hidden[rows])
+            attend: Any = partial(_attend, network.kernels.attention(network, segments), keys[:])
+            hidden = network.flat(tree.tokens, segments, attend)
+            rows, offset = store.query_rows(tree.tokens), offset + len(tree.tokens)
+            store.keep([tree.tokens[row] for row in rows], hidden[rows])
 
 
 def _attend(attention: Attend, waves: list[Keys], layer: int, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:

@@ -1,6 +1,6 @@
 """Sampling with memory: trigger, weaver and reasoner each have a scheduler and a pool, so none reads anything twice.
 
-A step runs at most one pass of each. A draft that still waits for its decision or its latents sits out the reasoner's
+A step runs at most one pass of each. A generation that still waits for its decision or its latents sits out the reasoner's
 pass, and the others go on.
 """
 
@@ -12,15 +12,15 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from ..attention import Run
+from ..attention import Segment
 from ..cache import Path
-from ..draft import Draft
+from ..generation import Generation
 from ..drawing import Guide, draw, sample
 from ..insert_runner import InsertRunner
 from ..network import Network
 from ..scheduler import Scheduler
 from ..types import Decision, Latents, Sampling, TokenSequence, Transcript
-from .loom import Loom, Points, Woven
+from .loom import LatentStore, Points, Woven
 from .parts import Memory
 
 
@@ -34,14 +34,14 @@ class MemorySampling(Sampling):
 class _WeaverRunner(InsertRunner):
     """Keeps the latent of every query that passes through, however the scheduler cuts an insertion."""
 
-    def __init__(self, network: Network, slots: int, loom: Loom) -> None:
-        super().__init__(network, slots, loom.weaver_inputs)
-        self._loom = loom
+    def __init__(self, network: Network, slots: int, store: LatentStore) -> None:
+        super().__init__(network, slots, store.weaver_inputs)
+        self._store = store
 
-    def forward(self, tokens: list[int], runs: list[Run], rows: list[int]) -> Tensor:
-        rows = self._loom.query_rows(tokens)
-        states = super().forward(tokens, runs, rows)
-        self._loom.keep([tokens[row] for row in rows], states)
+    def forward(self, tokens: list[int], segments: list[Segment], rows: list[int]) -> Tensor:
+        rows = self._store.query_rows(tokens)
+        states = super().forward(tokens, segments, rows)
+        self._store.keep([tokens[row] for row in rows], states)
         return states
 
 
@@ -65,57 +65,57 @@ class MemoryStepper:
         """`networks` are those of the reasoner, the weaver and any trigger. Each gets a pool of `slots`."""
         self.points, self.guide, self.trigger = points, guide, memory.trigger
         self.reasoner = networks["reasoner"]
-        self.loom = Loom(memory.weaver, self.reasoner)
+        self.store = LatentStore(memory.weaver, self.reasoner)
         self.schedulers = {
-            "reasoner": Scheduler(InsertRunner(self.reasoner, slots, self.loom.reasoner_inputs)),
-            "weaver": Scheduler(_WeaverRunner(networks["weaver"], slots, self.loom)),
+            "reasoner": Scheduler(InsertRunner(self.reasoner, slots, self.store.reasoner_inputs)),
+            "weaver": Scheduler(_WeaverRunner(networks["weaver"], slots, self.store)),
         }
         if self.trigger:
             self.schedulers["trigger"] = Scheduler(networks["trigger"].kernels.runner(networks["trigger"], slots))
         self._strands = WeakKeyDictionary[Transcript, _Strand]()
 
-    def step(self, drafts: list[Draft]) -> None:
-        strands = {draft: self._strand(draft) for draft in drafts}
+    def step(self, generations: list[Generation]) -> None:
+        strands = {generation: self._strand(generation) for generation in generations}
         self._decide(strands)
-        strands = {draft: strand for draft, strand in strands.items() if not self._open_point(draft, strand)}
+        strands = {generation: strand for generation, strand in strands.items() if not self._open_point(generation, strand)}
         for strand in strands.values():
-            self.loom.weave(strand.woven, strand.sequence.tokens, strand.sequence.decisions)
+            self.store.weave(strand.woven, strand.sequence.tokens, strand.sequence.decisions)
         if waiting := [strand for strand in strands.values() if self._lacks_latents(strand)]:
             wanted = [(strand.woven.ids, strand.woven.insertions[strand.finished]) for strand in waiting]
             self._read("weaver", waiting, [ids[: insertion.at] + insertion.queries for ids, insertion in wanted])
-        if drafts := [draft for draft, strand in strands.items() if not self._lacks_latents(strand)]:
-            going = [strands[draft] for draft in drafts]
+        if generations := [generation for generation, strand in strands.items() if not self._lacks_latents(strand)]:
+            going = [strands[generation] for generation in generations]
             hidden, ready = self._read("reasoner", going, [strand.woven.ids for strand in going])
-            draw(self.reasoner, hidden, [drafts[index] for index in ready], self.guide)
+            draw(self.reasoner, hidden, [generations[index] for index in ready], self.guide)
 
     def _read(self, part: str, strands: list[_Strand], contexts: list[list[int]]) -> tuple[Tensor, list[int]]:
         return self.schedulers[part].read(contexts, [strand.paths[part] for strand in strands])
 
-    def _open_point(self, draft: Draft, strand: _Strand) -> tuple[int, Latents] | None:
+    def _open_point(self, generation: Generation, strand: _Strand) -> tuple[int, Latents] | None:
         """The first point that waits for the trigger. Without a trigger, every point is taken at once."""
-        while point := self.points.first(strand.sequence, draft.request.turn, strand.examined, len(draft.tokens)):
+        while point := self.points.first(strand.sequence, generation.request.turn, strand.examined, len(generation.tokens)):
             if self.trigger:
                 strand.examined = point[0]
                 return point
             self._record(strand, Decision(*point, inserted=True))
-        strand.examined = len(draft.tokens) + 1
+        strand.examined = len(generation.tokens) + 1
         return None
 
-    def _decide(self, strands: dict[Draft, _Strand]) -> None:
-        asking = [(draft, point) for draft, strand in strands.items() if (point := self._open_point(draft, strand))]
+    def _decide(self, strands: dict[Generation, _Strand]) -> None:
+        asking = [(generation, point) for generation, strand in strands.items() if (point := self._open_point(generation, strand))]
         if not (asking and self.trigger):
             return
-        contexts = [draft.tokens[:at] for draft, (at, _) in asking]
-        hidden, ready = self._read("trigger", [strands[draft] for draft, _ in asking], contexts)
+        contexts = [generation.tokens[:at] for generation, (at, _) in asking]
+        hidden, ready = self._read("trigger", [strands[generation] for generation, _ in asking], contexts)
         logits, asking = self.trigger.head(hidden.float()).cpu(), [asking[index] for index in ready]
-        samplings: list[Any] = [draft.request.sampling for draft, _ in asking]
+        samplings: list[Any] = [generation.request.sampling for generation, _ in asking]
         for temperature in {sampling.trigger_temperature for sampling in samplings}:
             rows = [row for row, sampling in enumerate(samplings) if sampling.trigger_temperature == temperature]
             some = [asking[row] for row in rows]
-            uniform = [random.Random(f"{draft.request.seed} trigger {at}").random() for draft, (at, _) in some]
+            uniform = [random.Random(f"{generation.request.seed} trigger {at}").random() for generation, (at, _) in some]
             picks, logprobs = sample(logits[rows], torch.tensor(uniform, dtype=torch.float64), Sampling(temperature))
-            for (draft, point), pick, logprob in zip(some, picks.tolist(), logprobs.tolist(), strict=True):
-                self._record(strands[draft], Decision(*point, bool(pick), logprob))
+            for (generation, point), pick, logprob in zip(some, picks.tolist(), logprobs.tolist(), strict=True):
+                self._record(strands[generation], Decision(*point, bool(pick), logprob))
 
     def _record(self, strand: _Strand, decision: Decision) -> None:
         strand.sequence.decisions.append(decision)
@@ -132,25 +132,25 @@ class MemoryStepper:
             strand.finished += 1
         return False
 
-    def _strand(self, draft: Draft) -> _Strand:
-        transcript, sequence = draft.request.transcript, draft.sequence
+    def _strand(self, generation: Generation) -> _Strand:
+        transcript, sequence = generation.request.transcript, generation.sequence
         strand = self._strands.get(transcript)
         if strand is None or strand.sequence is not sequence:
-            if before := _copied_from(draft):  # it keeps that one's latents, though it chose none of them
+            if before := _copied_from(generation):  # it keeps that one's latents, though it chose none of them
                 sequence.decisions = [replace(each, logprob=None) for each in before.decisions]
             paths = {part: scheduler.cache.new_path() for part, scheduler in self.schedulers.items()}
             strand = _Strand(sequence, paths)
             strand.examined = sequence.decisions[-1].at + 1 if sequence.decisions else 0
             if before:  # now, while the last strand still holds those insertions
-                self.loom.weave(strand.woven, sequence.tokens[: max(0, strand.examined - 1)], sequence.decisions)
+                self.store.weave(strand.woven, sequence.tokens[: max(0, strand.examined - 1)], sequence.decisions)
             self._strands[transcript] = strand
         return strand
 
 
-def _copied_from(draft: Draft) -> TokenSequence | None:
+def _copied_from(generation: Generation) -> TokenSequence | None:
     """A reply that ends before its `choices_after` marker goes on in a copy of its sequence, without the last token."""
-    *earlier, sequence = draft.request.transcript.sequences
-    if not earlier or sequence.decisions or earlier[-1].turns[-1] != draft.request.turn:
+    *earlier, sequence = generation.request.transcript.sequences
+    if not earlier or sequence.decisions or earlier[-1].turns[-1] != generation.request.turn:
         return None
     kept = earlier[-1].tokens[:-1]
     return earlier[-1] if sequence.tokens[: len(kept)] == kept else None

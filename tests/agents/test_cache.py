@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from turngym.agents.attention import Run
+from turngym.agents.attention import Segment
 from turngym.agents.cache import PrefixCache
 from turngym.agents.tiles import plan
 
@@ -51,16 +51,16 @@ def test_the_least_recently_used_path_is_evicted_first_and_a_kept_one_never():
 
 @pytest.mark.parametrize("seed", range(30))
 def test_tiles_show_each_query_exactly_its_own_past_once(seed):
-    chance, runs, paths = random.Random(seed), [], [[]]
+    chance, segments, paths = random.Random(seed), [], [[]]
     slots = iter(chance.sample(range(20_000), 20_000))
     for _ in range(chance.choice([1, 5, 40])):
         parent, length = chance.choice(paths), chance.choice([1, 1, 7, 150])
         paths.append(parent[: chance.randint(0, len(parent))] + [next(slots) for _ in range(length)])
-        if not runs or chance.random() < 0.8:  # the others are cached and idle
-            runs.append(Run(np.array(paths[-1]), chance.randint(1, length)))
-    pasts = [run.slots[: end + 1].tolist() for run in runs for end in range(len(run.slots) - run.new, len(run.slots))]
+        if not segments or chance.random() < 0.8:  # the others are cached and idle
+            segments.append(Segment(np.array(paths[-1]), chance.randint(1, length)))
+    pasts = [segment.slots[: end + 1].tolist() for segment in segments for end in range(len(segment.slots) - segment.new, len(segment.slots))]
     window, found = chance.choice([None, 1, 20]), []
-    for block in plan(runs, chance.choice([8, 32])):
+    for block in plan(segments, chance.choice([8, 32])):
         unseen = block.unseen(window)
         for tile, query in np.argwhere(block.rows >= 0):
             found.append((block.rows[tile, query], sorted(block.slots[tile][~unseen[tile, query]].tolist())))

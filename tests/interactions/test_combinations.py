@@ -50,12 +50,12 @@ def random_game(chance, has_tools):
 class Watching(Reciter):
     """Holds each context to the template, before it says its reply."""
 
-    async def complete(self, draft):
-        request, turns = draft.request, draft.sequence.turns
+    async def complete(self, generation):
+        request, turns = generation.request, generation.sequence.turns
         start = turns.index(request.turn) if request.turn in turns else len(turns)
-        seen = self.chat.decode(draft.tokens[:start]).removeprefix("<|im_end|>")  # it stands for an empty context
+        seen = self.chat.decode(generation.tokens[:start]).removeprefix("<|im_end|>")  # it stands for an empty context
         assert seen == self.chat.render(request.messages, request.tools).removeprefix("<|im_end|>")
-        await super().complete(draft)
+        await super().complete(generation)
 
 
 @pytest.mark.parametrize("template", ["qwen2_5", "qwen3", "qwen3_5_think", "gemma3", "llama3_2", None])

@@ -51,10 +51,10 @@ class RandomGame(gymnasium.Env):
 
 
 class Dice(Reciter):
-    async def complete(self, draft):
-        chance = random.Random(draft.request.seed)
-        while not draft.stop:
-            draft.accept(chance.choice(draft.legal), -1.0)
+    async def complete(self, generation):
+        chance = random.Random(generation.request.seed)
+        while not generation.stop:
+            generation.accept(chance.choice(generation.legal), -1.0)
 
 
 def random_step(seed, pay, groups, size):

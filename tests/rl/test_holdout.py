@@ -15,7 +15,7 @@ from turngym.envs import UsageError, one_turn
 from turngym.envs.identity import task_identity
 from turngym.interactions import InteractionConfig, InteractionManager, read_episodes
 from turngym.rl import RolloutConfig, TrainConfig, evaluate
-from turngym.rl.play import Player
+from turngym.rl.play import Collector
 
 AGENT = ScriptedAgent(["1"])
 
@@ -29,9 +29,9 @@ def asked(rows):
 
 
 def sides(**game):
-    player = Player(RolloutConfig(model=None, **game))
-    held = player.split_off().tasks
-    return list(player.tasks), list(held)
+    collector = Collector(RolloutConfig(model=None, **game))
+    held = collector.split_off().tasks
+    return list(collector.tasks), list(held)
 
 
 def write(file, rows):
@@ -87,17 +87,17 @@ def test_a_tasks_identity_is_its_content():
 
 def test_questions_that_are_named_for_evaluation_leave_training(tmp_path):
     run = trainer(tmp_path, tasks=quiz(range(10)), eval={"tasks": quiz(range(7, 12))})
-    assert asked(run.player.tasks) == asked(quiz(range(7)))
+    assert asked(run.collector.tasks) == asked(quiz(range(7)))
     assert "7 to train on, 5 to evaluate on; 3 more are left out of training" in run.describe()["tasks"]
     run.add_eval_pipeline(quiz([0, 1]))
-    assert asked(run.player.tasks) == asked(quiz(range(2, 10)))
+    assert asked(run.collector.tasks) == asked(quiz(range(2, 10)))
 
 
 def test_a_run_that_was_given_its_evaluation_rows_in_python_resumes(tmp_path):
     for steps in 1, 2:
         (run := trainer(tmp_path, tasks=quiz(range(40)), steps=steps)).add_eval_pipeline(quiz([50]))
         run.learn()
-        assert (len(run.player.tasks), run.evaluate()["episodes"]) == (40, 1)
+        assert (len(run.collector.tasks), run.evaluate()["episodes"]) == (40, 1)
 
 
 def test_evaluating_on_all_the_training_rows_is_allowed_and_said(tmp_path):
@@ -115,9 +115,9 @@ def test_a_run_keeps_its_questions_when_its_file_is_sorted_and_extended(tmp_path
         run.folder.path
     )
     resumed = trainer(tmp_path / "run", tasks=file, groups=57, steps=2)
-    assert asked(resumed.player.tasks) == asked(quiz(range(400))) - held
+    assert asked(resumed.collector.tasks) == asked(quiz(range(400))) - held
     assert asked(sides(tasks=file, reward="number")[1]) != held
-    successor = Player(RolloutConfig(model=str(tmp_path / "run"), tasks=file, reward="number"))
+    successor = Collector(RolloutConfig(model=str(tmp_path / "run"), tasks=file, reward="number"))
     assert asked(successor.split_off().tasks) == held
 
     write(file, quiz(range(1000, 1060)))
@@ -144,7 +144,7 @@ def test_a_run_that_recorded_no_split_keeps_its_row_numbers(tmp_path):
     (run / "episodes/step-000001.jsonl").unlink()
 
     (resumed := trainer(run, tasks=file, groups=57, steps=2)).learn()
-    assert list(resumed.player.tasks) == [row for at, row in enumerate(rows) if at not in places]
+    assert list(resumed.collector.tasks) == [row for at, row in enumerate(rows) if at not in places]
     assert evaluated(resumed, tmp_path / "same") == asked(quiz(places[1:])) and f"q{kept_twice}" in played(run)
     rows[places[1]], rows[kept_twice + 1] = rows[kept_twice + 1], rows[places[1]]
     write(file, rows)
@@ -167,9 +167,9 @@ def test_no_member_of_a_mixture_trains_on_what_another_holds_out(tmp_path):
         {"name": "named", "reward": "number", "tasks": quiz(range(10, 50)), "eval_tasks": quiz([0, 35, 69])},
         {"name": "small", "reward": "number", "tasks": quiz([100, 101])},
     ]
-    player = Player(TrainConfig(model=None, env=mixture, tasks=quiz(range(40))))
-    other = player.split_off()
-    trained = list(player.play(AGENT, InteractionConfig(), 600, 1))
+    collector = Collector(TrainConfig(model=None, env=mixture, tasks=quiz(range(40))))
+    other = collector.split_off()
+    trained = list(collector.play(AGENT, InteractionConfig(), 600, 1))
     held = list(other.play(AGENT, InteractionConfig(), 100, 1, validation=True))
     assert not {each.task["answer"] for each in trained} & {each.task["answer"] for each in held}
     assert {each.env for each in trained} - {each.env for each in held} == {"small"}
@@ -191,4 +191,4 @@ def test_a_warm_up_on_a_teachers_episodes_leaves_out_the_held_out_questions(tmp_
     for number, data in enumerate([episodes, chats]):
         run = trainer(tmp_path / str(number), tasks=rows, algorithm={"sft_warmup_steps": 1, "sft_warmup_dataset": data})
         taught, _ = run.strategy.warmup.read(0, 80, run.agent, 1000)
-        assert {each.messages[0]["content"] for each in taught} == asked(run.player.tasks) != asked(rows)
+        assert {each.messages[0]["content"] for each in taught} == asked(run.collector.tasks) != asked(rows)

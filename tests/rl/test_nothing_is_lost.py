@@ -54,15 +54,15 @@ def test_pushed_episodes_wait_for_a_step_that_ends(tmp_path):
     def stop(samples, **_):
         raise KeyboardInterrupt
 
-    (first := trainer(tmp_path, steps=1, hooks={"reward_fn": stop})).player.reward_fn = None
+    (first := trainer(tmp_path, steps=1, hooks={"reward_fn": stop})).collector.reward_fn = None
     first.learn()
     manager = InteractionManager(first.agent, first.config.interaction)
     first.push_to_store(manager.rollout(Repeat, groups=[99], group_size=3))
-    first.player.reward_fn = stop
+    first.collector.reward_fn = stop
     with pytest.raises(KeyboardInterrupt):
         first.step()
     first.save()
-    (resumed := trainer(tmp_path, steps=3, hooks={"reward_fn": stop})).player.reward_fn = None
+    (resumed := trainer(tmp_path, steps=3, hooks={"reward_fn": stop})).collector.reward_fn = None
     assert [len(resumed.strategy.sample(step).batch.played) for step in (2, 3)] == [32 + 3, 32]
 
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from turngym.agents import Sampling
-from turngym.agents.attention import Run
+from turngym.agents.attention import Segment
 from turngym.agents.cpu import head, products, rows
 from turngym.agents.cpu.attention import LaneAttention
 from turngym.agents.drawing import sample
@@ -58,11 +58,11 @@ def test_attention_reads_exactly_each_tokens_ancestors(dtype, seed, share):
         sequences.append(parent[: draw.randint(0, len(parent))] + added)
     tree = Tree.pack(sequences[1:])
     # As in a sampler's pass, runs come in any order, and most keys are there from before.
-    runs = draw.sample([Run(slots, draw.choice([1, new])) for slots, new in tree.runs], len(tree.runs))
+    segments = draw.sample([Segment(slots, draw.choice([1, new])) for slots, new in tree.segments], len(tree.segments))
     kv_heads, group, size = draw.randint(1, 3), draw.choice([1, 3, 7, 20]), draw.choice([16, 64, 80])
     window = draw.choice([None, None, 1, 5, 40])
-    paths = [run.slots[: at + 1] for run in runs for at in range(len(run.slots) - run.new, len(run.slots))]
-    attention = LaneAttention(runs)
+    paths = [segment.slots[: at + 1] for segment in segments for at in range(len(segment.slots) - segment.new, len(segment.slots))]
+    attention = LaneAttention(segments)
     if share < 1:
         wanted = sorted(draw.sample(range(len(paths)), 1 + int(share * len(paths))))
         attention, paths = attention.only(torch.tensor(wanted)), [paths[row] for row in wanted]

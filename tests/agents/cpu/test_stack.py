@@ -9,7 +9,7 @@ import tiny
 import torch
 
 from turngym.agents import load_agent
-from turngym.agents.attention import Run
+from turngym.agents.attention import Segment
 from turngym.agents.cpu import products
 from turngym.agents.cpu.launching import Tape
 from turngym.agents.runner import PoolRunner
@@ -49,7 +49,7 @@ def assert_passes_match_one_whole(agent):
     runner, start, got, kept = PoolRunner(agent.network(frozen=True), 5000), 0, [], []
     for new in 5, 1, 20, 100, 1, 1000, 1000, 1000, 1000, 70, 3:  # the pool grows on the way
         rows = sorted({0, new - 1}, reverse=True)
-        got.append(runner.forward(tokens[start : start + new], [Run(np.arange(start + new), new)], rows))
+        got.append(runner.forward(tokens[start : start + new], [Segment(np.arange(start + new), new)], rows))
         kept, start = kept + [start + row for row in rows], start + new
     expected = Tree.pack([tokens]).hidden(agent.network())[kept].float()
     assert ((torch.cat(got) - expected).norm(dim=1) < 0.02 * expected.norm(dim=1)).all()

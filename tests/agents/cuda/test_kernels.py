@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from turngym.agents.attention import Run
+from turngym.agents.attention import Segment
 from turngym.agents.cuda import head
 from turngym.agents.cuda.attention import Layout, Pool, TreeAttention
 from turngym.agents.tree import Tree
@@ -39,8 +39,8 @@ def check_tree(sequences, shape, tile, device, dtype=torch.float32, tolerance=1e
         torch.randn(count, len(tree.tokens), size, dtype=dtype, device=device).transpose(0, 1).requires_grad_()
         for count, size in sizes
     )
-    ours = TreeAttention(tree.runs, device, tile)(0, q, k, v, 0.3, *rest)
-    expected = torch.cat([dense(q[slots[-new:]], k[slots], v[slots], 0.3, *rest) for slots, new in tree.runs])
+    ours = TreeAttention(tree.segments, device, tile)(0, q, k, v, 0.3, *rest)
+    expected = torch.cat([dense(q[slots[-new:]], k[slots], v[slots], 0.3, *rest) for slots, new in tree.segments])
     grad = torch.randn_like(ours)
     results = [(out, *torch.autograd.grad(out, (q, k, v), grad.to(out.dtype))) for out in (ours, expected)]
     torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance, check_dtype=False)
@@ -72,21 +72,21 @@ def test_a_pass_reads_its_own_slots_and_those_that_it_has_just_written(shape, de
     torch.manual_seed(0)
     heads, kv_heads, size, value_size, *rest = shape
     slots = np.random.default_rng(0).permutation(200)
-    runs = [Run(slots[:71], 1), Run(slots[71:83], 12), Run(np.r_[slots[71:80], slots[90:92]], 2)]
-    written = np.concatenate([run.slots[-run.new :] for run in runs])
+    segments = [Segment(slots[:71], 1), Segment(slots[71:83], 12), Segment(np.r_[slots[71:80], slots[90:92]], 2)]
+    written = np.concatenate([segment.slots[-segment.new :] for segment in segments])
     truth = [torch.randn(200, kv_heads, width, device=device) for width in (size, value_size)]
     pool = [torch.full_like(part, torch.nan) for part in truth]  # a slot that was never written may hold anything
     for part, source in zip(pool, truth, strict=True):
         part[slots[:70]] = source[slots[:70]]
-    q, layout = torch.randn(len(written), heads, size, device=device), Layout(runs, 5)
+    q, layout = torch.randn(len(written), heads, size, device=device), Layout(segments, 5)
     tiles, table = (
         torch.tensor(array, dtype=torch.int32, device=device)
-        for array in (layout.tiles, np.concatenate([run.slots for run in runs]))
+        for array in (layout.tiles, np.concatenate([segment.slots for segment in segments]))
     )
     attend = Pool({3: pool}, torch.tensor(written, device=device), tiles, table, 5)
     ours = attend(3, q, *(part[written] for part in truth), 0.3, *rest)
-    queries = q.split([run.new for run in runs])
-    expected = [dense(q, *(x[run.slots] for x in truth), 0.3, *rest) for q, run in zip(queries, runs, strict=True)]
+    queries = q.split([segment.new for segment in segments])
+    expected = [dense(q, *(x[segment.slots] for x in truth), 0.3, *rest) for q, segment in zip(queries, segments, strict=True)]
     torch.testing.assert_close(ours, torch.cat(expected).float(), atol=1e-4, rtol=1e-4)
 
 

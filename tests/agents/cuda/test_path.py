@@ -15,7 +15,7 @@ from torch._dynamo.utils import counters
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from turngym.agents.attention import Run, UnsupportedError
+from turngym.agents.attention import Segment, UnsupportedError
 from turngym.agents.cache import PrefixCache
 from turngym.agents.cuda import compiling, head
 from turngym.agents.cuda.compiling import LayerCompiler
@@ -111,7 +111,7 @@ def test_a_replayed_pass_follows_its_inputs_even_after_the_buffer_and_the_pool_h
             tokens = [token % 11 for token in range(start, end)]
             batch = (
                 [*tokens, 3],
-                [Run(slots[1 : end + 1], end - start), Run(slots[:1], 1)],
+                [Segment(slots[1 : end + 1], end - start), Segment(slots[:1], 1)],
                 [0, len(tokens), 0],
             )
             torch.testing.assert_close(ours.forward(*batch), portable.forward(*batch), atol=1e-4, rtol=1e-4)

@@ -1,4 +1,4 @@
-"""A reply while it is being written: what may come next, and when it ends. Every sampler fills in drafts."""
+"""A reply while it is being written: what may come next, and when it ends. Every sampler fills in generations."""
 
 import random
 from bisect import bisect_left
@@ -8,36 +8,11 @@ from typing import TYPE_CHECKING, Protocol
 
 from ..envs import Stop
 from .types import Request
-
-if TYPE_CHECKING:
-    from .chat import Chat
-
-
-class Choices:
-    """The legal replies that share their first `depth` tokens: a trie that unfolds only where it is walked."""
-
-    def __init__(self, options: list[tuple[tuple[int, ...], str]], depth: int = 0) -> None:
-        """`options` are sorted pairs of tokens and text; no option's tokens are a prefix of another's."""
-        self.options, self.depth = options, depth
-        self._children: dict[int, Choices] = {}
-
-    @cached_property
-    def legal(self) -> tuple[int, ...]:
-        """The tokens that may come next; none once a choice is complete."""
-        return tuple(dict.fromkeys(tokens[self.depth] for tokens, _ in self.options if len(tokens) > self.depth))
-
-    @cached_property
-    def longest(self) -> int:
-        return max(len(tokens) for tokens, _ in self.options)
-
-    def after(self, token: int) -> Choices:
-        if token not in self._children:
-            first, last = (bisect_left(self.options, t, key=lambda o: o[0][self.depth]) for t in (token, token + 1))
-            self._children[token] = Choices(self.options[first:last], self.depth + 1)
-        return self._children[token]
+from .chat import Chat
+from .choices import Choices
 
 
-class Draft:
+class Generation:
     """Appends one reply to the request's last sequence. Forced tokens are appended at once, for samplers to feed."""
 
     def __init__(
@@ -106,12 +81,12 @@ class Draft:
 
 
 class Sampler(Protocol):
-    """Whatever fills in drafts. It is entered for the length of each rollout, and starts from the current weights."""
+    """Whatever fills in generations. It is entered for the length of each rollout, and starts from the current weights."""
 
     def __enter__(self) -> object: ...
 
     def __exit__(self, *error: object) -> None: ...
 
-    async def complete(self, draft: Draft) -> None:
-        """Sample until `draft.stop` is set."""
+    async def complete(self, generation: Generation) -> None:
+        """Sample until `generation.stop` is set."""
         ...
