@@ -3,8 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .model.threads import release_threads
 from .scripted import ScriptedAgent
-from .threads import release_threads
 from .types import Agent, ContextFullError, Reply, Request, Sampling, TokenSequence, Transcript
 
 if TYPE_CHECKING:

@@ -1,36 +1,28 @@
 """From a name, a folder or a live object to an agent."""
 
 import os
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForSeq2SeqLM,
-    AutoTokenizer,
     GenerationConfig,
     PreTrainedModel,
 )
-from transformers.utils import logging
 
 from ..envs import UsageError
-from .adapters import check_adapters
-from .api import ApiAgent, is_api
-from .chat import Chat
-from .engine import Engine
-from .generating import GenerateStepper
-from .hardware import pick_device, pick_dtype
+from .chat.chat import Chat
 from .memory.config import memory_settings
+from .memory.generate_adapter import GenerateStepper
+from .model.adapters import check_adapters
+from .model.hardware import pick_device, pick_dtype
+from .model.opening import end_ids, load_model, load_tokenizer, locate, model_kind
+from .model.view import unwrap
 from .model_agent import ModelAgent
-from .opening import end_ids, load_model, load_tokenizer, locate, model_kind
+from .remote.api import ApiAgent, is_api
+from .sampling.engine import Engine
 from .token_agent import TokenAgent
-from .view import unwrap
 
 
 def load_agent(

@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
-from .ahead import scheduler_for
-from .chat import Chat
-from .choice import choose_kernels
-from .drawing import Guide
-from .engine import Engine, Stepper
-from .hardware import free_memory
-from .network import Network
-from .plain_stepper import PlainStepper
-from .policy import Policy
+from .chat.chat import Chat
+from .kernels.choice import choose_kernels
+from .model.hardware import free_memory
+from .model.network import Network
+from .model.policy import Policy
+from .sampling.ahead import scheduler_for
+from .sampling.drawing import Guide
+from .sampling.engine import Engine, Stepper
+from .sampling.plain import PlainStepper
 from .token_agent import TokenAgent
 
 _FEWEST_SLOTS, _MOST_SLOTS = 1 << 12, 1 << 22

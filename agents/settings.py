@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from ..envs.loading import suggestion
+from ..envs.support.loading import suggestion
 
 
 class Settings(BaseModel):

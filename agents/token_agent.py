@@ -6,11 +6,11 @@ from functools import cache, partial
 from typing import Any, Self
 
 from ..envs import Action, Message, UsageError
-from ..envs.errors import CrashError
-from .chat import Chat
-from .choices import Choices
-from .generation import Generation, Sampler
-from .replies import ReplyFormat
+from ..envs.support.errors import CrashError
+from .chat.chat import Chat
+from .chat.choices import Choices
+from .chat.replies import ReplyFormat
+from .sampling.generation import Generation, Sampler
 from .types import ContextFullError, Reply, Request, TokenSequence, assistant_message, is_open
 
 
@@ -107,7 +107,9 @@ class TokenAgent:
         """Free text that ends in `marker`, which is fed if the model stops without it."""
         transcript, start = request.transcript, len(request.transcript.text)
         generation = await self._write(request, room, [marker])
-        if generation.stop == "eos":  # it was sampled, so it stays to be trained, and the reply goes on in a copy without it
+        if (
+            generation.stop == "eos"
+        ):  # it was sampled, so it stays to be trained, and the reply goes on in a copy without it
             kept = generation.sequence
             turns = [turn if turn == request.turn else -1 for turn in kept.turns[:-1]]
             transcript.sequences.append(TokenSequence(kept.tokens[:-1], [0] * len(turns), [0.0] * len(turns), turns))

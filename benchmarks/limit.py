@@ -37,7 +37,7 @@ def _measure(precision: str) -> dict:
     """The best rates seen for a large matrix product and for a read of a gibibyte, in turngym's precision."""
     import torch
 
-    from turngym.agents.hardware import pick_device, pick_dtype
+    from turngym.agents.model.hardware import pick_device, pick_dtype
 
     from .clock import now
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from turngym.agents import load_agent
-from turngym.agents.plain import pad
+from turngym.agents.model.padded import pad
 from turngym.interactions import InteractionConfig, InteractionManager
 
 from .clock import now

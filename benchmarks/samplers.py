@@ -91,7 +91,7 @@ def batching(workload: Workload, steps: Steps, dtype: str, page: int = 16, batch
             result = manager.get_result(timeout=600)
             return [(result.request_id, result.generated_tokens)]
 
-        play = _collector(lambda name, ids, n: manager.add_request(ids, request_id=name, max_new_tokens=n), finished)
+        play = _player(lambda name, ids, n: manager.add_request(ids, request_id=name, max_new_tokens=n), finished)
         return {"rollout": time_each(play, steps if on_gpu else [brief(steps[0]), *steps[1:]])}
 
 
@@ -111,4 +111,4 @@ def vllm(workload: Workload, steps: Steps, dtype: str, block: int = 32) -> Secon
     def finished() -> list[tuple[str, list[int]]]:
         return [(out.request_id, list(out.outputs[0].token_ids)) for out in engine.step() if out.finished]
 
-    return {"rollout": time_each(_collector(submit, finished), steps)}
+    return {"rollout": time_each(_player(submit, finished), steps)}

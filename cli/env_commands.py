@@ -11,13 +11,13 @@ from cyclopts import Parameter
 
 from ..envs import Action, Isolation, Step, ToolCall, UsageError
 from ..envs.checker import check_env
-from ..envs.redaction import concealed
-from ..envs.remote import TOKEN_ENV
+from ..envs.http.remote import TOKEN_ENV
 from ..envs.server import EnvServer
-from ..rl.config import RolloutConfig
-from ..rl.config_files import merged, read_settings, refuse_recorded_objects
-from ..rl.play import Collector
-from ..rl.saved_runs import is_run
+from ..envs.support.redaction import concealed
+from ..rl.collector import Collector
+from ..rl.config.files import merged, read_settings, refuse_recorded_objects
+from ..rl.config.settings import RolloutConfig
+from ..rl.run.saved import is_run
 from .display import say
 from .flags import Values, typed
 
@@ -147,7 +147,7 @@ def serve_env(
         )
 
 
-def _player(env: str | None, env_args: Values | None, **flags: Any) -> Collector:
+def _collector(env: str | None, env_args: Values | None, **flags: Any) -> Collector:
     """The game that `env` and the flags name, as training would set it up."""
     settings = read_settings(env) if env and (env.endswith(".toml") or is_run(env)) else _given(env=env)
     game = {key: value for key, value in settings.items() if key in _GAME_KEYS}

@@ -13,9 +13,9 @@ from pydantic.fields import FieldInfo
 
 from ..envs import UsageError
 from ..interactions.config import Settings
-from ..rl.config import TrainConfig, options, sections
-from ..rl.config_files import merged, read_settings
-from ..rl.hints import near_settings, question
+from ..rl.config.files import merged, read_settings
+from ..rl.config.settings import TrainConfig, options, sections
+from ..rl.config.suggestions import near_settings, question
 
 Values = dict[str, Any]
 

@@ -8,8 +8,8 @@ from importlib.metadata import version
 from cyclopts import App, CycloptsError
 
 from ..envs import EnvError, UsageError, printable
-from ..envs.redaction import remember, scrub
-from ..rl.config import RolloutConfig, TrainConfig
+from ..envs.support.redaction import remember, scrub
+from ..rl.config.settings import RolloutConfig, TrainConfig
 from . import env_commands, run_commands, sweep_command, view_commands
 from .flags import with_flags
 

@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..interactions import Episode
-from ..rl.observers import Printer
+from ..rl.run.observers import Printer
 from .display import console, say
 
 if TYPE_CHECKING:

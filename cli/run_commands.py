@@ -10,17 +10,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..agents.api import is_api
+from ..agents.remote.api import is_api
 from ..envs import EnvError, name_of
 from ..interactions import Summary
-from ..rl.config import RolloutConfig, TrainConfig
-from ..rl.config_files import merged, read_settings, refuse_recorded_objects, without_training
+from ..rl.algorithms.registry import TRAINERS
+from ..rl.collector import Collector, agent_for, check_sources
+from ..rl.config.files import merged, read_settings, refuse_recorded_objects, without_training
+from ..rl.config.settings import RolloutConfig, TrainConfig
 from ..rl.evaluation import Evaluator, evaluator_for, load_policy
-from ..rl.observers import Printer, by_variant, headline
-from ..rl.play import Collector, agent_for, check_sources
-from ..rl.registry import TRAINERS
-from ..rl.run_folder import EVALUATIONS, RunFolder, append_line, fresh_folder, new_folder, require_unused
-from ..rl.saved_runs import is_run, numbered, step_of
+from ..rl.run.folder import EVALUATIONS, RunFolder, append_line, fresh_folder, new_folder, require_unused
+from ..rl.run.observers import Printer, by_variant, headline
+from ..rl.run.saved import is_run, numbered, step_of
 from .display import counted, say, show_endings, show_game, show_typical_game
 from .flags import Values
 from .panel import Terminal
@@ -68,7 +68,7 @@ def _show_outcome(trainer: Trainer) -> None:
 
 
 def _explore(config: TrainConfig) -> None:
-    from ..rl.modes import explore
+    from ..rl.explorer import explore
 
     def show(stats: dict[str, float]) -> None:
         say("  ".join([f"{stats['groups']} groups by the weights of step {stats['version']}", *headline(stats)]))
@@ -77,7 +77,7 @@ def _explore(config: TrainConfig) -> None:
 
 
 def _bench(config: TrainConfig) -> None:
-    from ..rl.modes import bench
+    from ..rl.explorer import bench
 
     _import_libraries(config)
     bench(config, Printer().evaluated)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ..envs import EnvError
-from ..rl.config_files import read_settings, refuse_recorded_objects
+from ..rl.config.files import read_settings, refuse_recorded_objects
 from .display import say
 
 
@@ -25,7 +25,7 @@ def sweep(
     gpus
         For each trial: one if there are any.
     """
-    from ..rl.sweeps import sweep
+    from ..rl.run.sweeps import sweep
 
     settings = read_settings(config) | ({"output_dir": output_dir} if output_dir else {})
     refuse_recorded_objects(settings)

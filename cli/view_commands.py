@@ -8,8 +8,8 @@ from pathlib import Path
 from ..envs import UsageError
 from ..interactions import InteractionConfig
 from ..interactions.proxy import TOKEN_ENV, Proxy
-from ..rl.config import TrainConfig
-from ..rl.config_files import merged
+from ..rl.config.files import merged
+from ..rl.config.settings import TrainConfig
 from . import run_commands
 from .display import byte_bar, say
 from .flags import Values

@@ -1,19 +1,19 @@
 """Environments: the contract, and the ways to find and run them. Nothing here imports torch."""
 
-from .as_text import AsText
+from .adapters.as_text import AsText
 from .contract import FIRST_EVALUATION_SEED, Action, End, Message, Observation, Step, Stop, ToolCall
-from .errors import CrashError, EnvError, UsageError
-from .instance import Instance
-from .loading import load_object, name_of, require
-from .pool import EnvPool, Isolation
-from .rewards import final_answer, load_reward
-from .sandbox import Python
-from .search import Search
-from .task_env import TaskEnv, one_turn
-from .tasks import load_tasks
-from .tools import ToolEnv
-from .toolsets import Tool
-from .values import plain_json, printable, to_json
+from .pool.instance import Instance
+from .pool.pool import EnvPool, Isolation
+from .support.errors import CrashError, EnvError, UsageError
+from .support.loading import load_object, name_of, require
+from .support.values import plain_json, printable, to_json
+from .tasks.files.reading import load_tasks
+from .tasks.graders.rewards import final_answer, load_reward
+from .tasks.task_env import TaskEnv, one_turn
+from .tools.sandbox import Python
+from .tools.search import Search
+from .tools.tool_env import ToolEnv
+from .tools.toolsets import Tool
 
 __all__ = [
     "FIRST_EVALUATION_SEED",

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .contract import Action, Step, text_of
-from .errors import EnvError, UsageError
-from .instance import Instance
-from .pool import EnvPool
-from .values import to_json
+from .pool.instance import Instance
+from .pool.pool import EnvPool
+from .support.errors import EnvError, UsageError
+from .support.values import to_json
 
 _REPLIES = ("", "I am not sure.", "1", "<answer>1</answer> \\boxed{1} [1]", 'é 你好 {"a": [}\n%s \\')
 """For turns without `choices`. A model may write anything, so none of these may crash an environment."""

@@ -7,9 +7,9 @@ from numbers import Integral
 from typing import Any
 
 from .contract import Observation, Step, text_of
-from .errors import CrashError, UsageError
 from .messages import normalised
-from .values import snapshot
+from .support.errors import CrashError, UsageError
+from .support.values import snapshot
 
 LONGEST_TEXT = 65_536
 """Characters in a choice, a marker or a stop sequence. They are tokenised before it is known whether they fit."""

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from .contract import Message
-from .values import snapshot, without_arrays
+from .support.values import snapshot, without_arrays
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 """Where templates and APIs keep the reasoning of a reply."""

@@ -8,14 +8,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .columns import Columns
 from .contract import FIRST_EVALUATION_SEED
-from .errors import UsageError
-from .holdout import TaskSet, divide, new_split
-from .loading import suggestion
 from .sources import Source, resolve
-from .task_env import one_turn
-from .tasks import load_tasks
+from .support.errors import UsageError
+from .support.loading import suggestion
+from .tasks.files.columns import Columns
+from .tasks.files.reading import load_tasks
+from .tasks.holdout import TaskSet, divide, new_split
+from .tasks.task_env import one_turn
 
 _KEYS = "env", "env_args", "weight", "name", "tasks", "eval_tasks", "reward"
 _MOST_CHECKED = 100_000

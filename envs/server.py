@@ -16,12 +16,12 @@ from typing import Any, Self
 from pydantic import BaseModel, ValidationError
 
 from .contract import Action, End, Step, Stop, ToolCall
-from .errors import CrashError, EnvError, UsageError
-from .instance import Instance
-from .pool import EnvPool
-from .redaction import scrub
-from .remote import TOKEN_ENV
-from .serving import Answer, HttpServer, Post
+from .http.remote import TOKEN_ENV
+from .http.serving import Answer, HttpServer, Post
+from .pool.instance import Instance
+from .pool.pool import EnvPool
+from .support.errors import CrashError, EnvError, UsageError
+from .support.redaction import scrub
 
 
 class _Call(BaseModel):

@@ -9,25 +9,25 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
-from .as_text import AsText
-from .columns import Columns
-from .errors import EnvError, UsageError
-from .loading import check_arguments, load_module, load_object, name_of, require, suggestion
-from .redaction import concealed
-from .signatures import signature_of
-from .task_env import TaskEnv
-from .tools import ToolEnv
-from .values import snapshot
-from .variables import with_variables
+from .adapters.as_text import AsText
+from .support.errors import EnvError, UsageError
+from .support.loading import check_arguments, load_module, load_object, name_of, require, suggestion
+from .support.redaction import concealed
+from .support.signatures import signature_of
+from .support.values import snapshot
+from .support.variables import with_variables
+from .tasks.files.columns import Columns
+from .tasks.task_env import TaskEnv
+from .tools.tool_env import ToolEnv
 
 # By name, as some import libraries that would slow the start of every command.
 _ADAPTERS = {
-    "gem": "suites:Gem",
-    "textarena": "suites:TextArena",
-    "reasoning-gym": "suites:ReasoningGym",
-    "openenv": "openenv:OpenEnv",
-    "http": "remote:RemoteEnv",
-    "https": "remote:RemoteEnv",
+    "gem": "adapters.suites:Gem",
+    "textarena": "adapters.suites:TextArena",
+    "reasoning-gym": "adapters.suites:ReasoningGym",
+    "openenv": "adapters.openenv:OpenEnv",
+    "http": "http.remote:RemoteEnv",
+    "https": "http.remote:RemoteEnv",
 }
 _SUITES = {"gem": "gem.envs.registration", "textarena": "textarena.envs.registration", "reasoning-gym": "reasoning_gym"}
 
@@ -69,7 +69,7 @@ def resolve(env: Any, env_args: Mapping[str, Any] | None = None) -> Source:
             f"{name} is an instance of {type(factory).__name__}"
         )
     if _is_own_loop(factory, arguments):
-        from .own_loop import OwnLoop
+        from .adapters.own_loop import OwnLoop
 
         return Source(name, OwnLoop.factory(factory, arguments, name))
     check_arguments(factory, arguments, f"env_args of {name}")

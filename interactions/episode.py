@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from ..agents import TokenSequence
 from ..envs import Action, End, Message, Stop, ToolCall
-from ..envs.redaction import scrub
+from ..envs.support.redaction import scrub
 from . import showing
 
 

@@ -16,7 +16,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from ..agents import TokenSequence
 from ..envs import UsageError, to_json
-from ..envs.redaction import hide_in_json
+from ..envs.support.redaction import hide_in_json
 from .episode import Episode, Turn
 
 FORMAT = 2

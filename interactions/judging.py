@@ -10,7 +10,7 @@ from numbers import Real
 from typing import Any
 
 from ..envs import UsageError, load_object
-from ..envs.background import in_thread
+from ..envs.support.background import in_thread
 from .episode import Episode, in_order
 
 

@@ -12,10 +12,10 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, FiniteFloat
 
 from ..envs import EnvError
-from ..envs.background import settle
-from ..envs.errors import CrashError
-from ..envs.own_loop import CompletionServer, LoopEnv
-from ..envs.serving import Answer, Post
+from ..envs.adapters.own_loop import CompletionServer, LoopEnv
+from ..envs.http.serving import Answer, Post
+from ..envs.support.background import settle
+from ..envs.support.errors import CrashError
 
 TOKEN_ENV = "TURNGYM_PROXY_TOKEN"
 

@@ -4,41 +4,41 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .algorithms import Algorithm as Algorithm
-    from .algorithms import register_algorithm as register_algorithm
-    from .batch import Batch as Batch
-    from .batch import Prediction as Prediction
-    from .config import AlgorithmConfig as AlgorithmConfig
-    from .config import RolloutConfig as RolloutConfig
-    from .config import TrainConfig as TrainConfig
-    from .config_files import read_settings as read_settings
+    from .algorithms.batch import Batch as Batch
+    from .algorithms.batch import Prediction as Prediction
+    from .algorithms.records import Algorithm as Algorithm
+    from .algorithms.records import register_algorithm as register_algorithm
+    from .algorithms.registry import register_advantage as register_advantage
+    from .algorithms.registry import register_loss as register_loss
+    from .algorithms.registry import register_sample_strategy as register_sample_strategy
+    from .algorithms.registry import register_trainer as register_trainer
+    from .config.files import read_settings as read_settings
+    from .config.settings import AlgorithmConfig as AlgorithmConfig
+    from .config.settings import RolloutConfig as RolloutConfig
+    from .config.settings import TrainConfig as TrainConfig
     from .evaluation import evaluate as evaluate
-    from .modes import bench as bench
-    from .modes import explore as explore
-    from .observers import Observer as Observer
-    from .registry import register_advantage as register_advantage
-    from .registry import register_loss as register_loss
-    from .registry import register_sample_strategy as register_sample_strategy
-    from .registry import register_trainer as register_trainer
-    from .scoring import score as score
-    from .shortcut import train as train
-    from .strategies import SampleStrategy as SampleStrategy
-    from .sweeps import sweep as sweep
+    from .experience.strategies import SampleStrategy as SampleStrategy
+    from .explorer import bench as bench
+    from .explorer import explore as explore
+    from .learner.scoring import score as score
+    from .run.observers import Observer as Observer
+    from .run.sweeps import sweep as sweep
+    from .train_function import train as train
     from .trainer import Trainer as Trainer
 
 _EXPORTS = {
-    "algorithms": ("Algorithm", "register_algorithm"),
-    "batch": ("Batch", "Prediction"),
-    "config": ("AlgorithmConfig", "RolloutConfig", "TrainConfig"),
-    "config_files": ("read_settings",),
+    "algorithms.records": ("Algorithm", "register_algorithm"),
+    "algorithms.batch": ("Batch", "Prediction"),
+    "config.settings": ("AlgorithmConfig", "RolloutConfig", "TrainConfig"),
+    "config.files": ("read_settings",),
     "evaluation": ("evaluate",),
-    "modes": ("bench", "explore"),
-    "observers": ("Observer",),
-    "registry": ("register_advantage", "register_loss", "register_sample_strategy", "register_trainer"),
-    "scoring": ("score",),
-    "shortcut": ("train",),
-    "strategies": ("SampleStrategy",),
-    "sweeps": ("sweep",),
+    "explorer": ("bench", "explore"),
+    "run.observers": ("Observer",),
+    "algorithms.registry": ("register_advantage", "register_loss", "register_sample_strategy", "register_trainer"),
+    "learner.scoring": ("score",),
+    "train_function": ("train",),
+    "experience.strategies": ("SampleStrategy",),
+    "run.sweeps": ("sweep",),
     "trainer": ("Trainer",),
 }
 

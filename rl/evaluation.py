@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from ..envs import UsageError
-from ..envs.identity import task_identity
+from ..envs.tasks.identity import task_identity
 from ..interactions import Episode, InteractionConfig, Summary
 from ..interactions.summary import Tally
-from .config import RolloutConfig, TrainConfig
-from .config_files import merged, refuse_recorded_objects, without_training
+from .collector import Collector, TextFunction, agent_for, call_with_text, output_of
+from .config.files import merged, refuse_recorded_objects, without_training
+from .config.settings import RolloutConfig, TrainConfig
 from .intervals import pass_at_k, reward_interval, success_interval
-from .play import Collector, TextFunction, agent_for, call_with_text, output_of
-from .run_folder import fresh_folder, require_unused
+from .run.folder import fresh_folder, require_unused
 
 
 class Evaluator:
@@ -34,7 +34,11 @@ class Evaluator:
     @property
     def ready(self) -> bool:
         """Whether there is something to play, and something to measure."""
-        return self.collector.ready and self.collector.can_evaluate and (self.collector.rewarded or self.metric_fn is not None)
+        return (
+            self.collector.ready
+            and self.collector.can_evaluate
+            and (self.collector.rewarded or self.metric_fn is not None)
+        )
 
     @property
     def groups(self) -> int:
@@ -165,7 +169,7 @@ def load_policy(config: RolloutConfig) -> tuple[Any, Any]:
     agent = agent_for(config)
     if not isinstance(config.model, str | Path) or not hasattr(agent, "guide"):
         return agent, None
-    from .heads import saved_heads
+    from .learner.heads import saved_heads
 
     return agent, saved_heads(Path(config.model)).to(agent.device)
 

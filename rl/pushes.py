@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..envs import to_json
 from ..interactions import Episode
 from ..interactions.files import to_line
-from .run_folder import write_whole
+from .run.folder import write_whole
 
 _FILE = "buffer/pushed.jsonl"
 

@@ -14,23 +14,23 @@ from safetensors import SafetensorError
 
 from ..envs import EnvError, UsageError, name_of
 from ..interactions import Episode, InteractionConfig, Summary
-from . import shaping
-from .batch import Batch
-from .config import AlgorithmConfig, TrainConfig
+from .algorithms import shaping
+from .algorithms.batch import Batch
+from .algorithms.registry import SAMPLE_STRATEGIES, register_trainer
+from .collector import Collector, TextFunction, agent_for
+from .config.settings import AlgorithmConfig, TrainConfig
 from .evaluation import Evaluator
-from .interrupts import Interrupts
-from .learner import Learner
-from .metrics import log_advantages, play_stats, policy_stats
-from .observers import Observer, Printer
-from .optimizer import learning_rate
-from .play import Collector, TextFunction, agent_for
-from .ranks import Ranks
-from .registry import SAMPLE_STRATEGIES, register_trainer
-from .rounds import rounds_for
-from .run_folder import EVALUATIONS, KEEP, METRICS, STATE, atomic_folder
-from .saved_runs import FORMAT, read_json, step_of
-from .trackers import TRACKERS
-from .weights import check_memory
+from .experience.sources import rounds_for
+from .learner.learner import Learner
+from .learner.optimizer import learning_rate
+from .learner.ranks import Ranks
+from .learner.weights import check_memory
+from .run.folder import EVALUATIONS, KEEP, METRICS, STATE, atomic_folder
+from .run.interrupts import Interrupts
+from .run.metrics import log_advantages, play_stats, policy_stats
+from .run.observers import Observer, Printer
+from .run.saved import FORMAT, read_json, step_of
+from .run.trackers import TRACKERS
 
 Stats = dict[str, float]
 

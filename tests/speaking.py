@@ -9,7 +9,7 @@ import pytest
 import tiny
 from games import Recital
 
-from turngym.agents.chat import Chat
+from turngym.agents.chat.chat import Chat
 from turngym.agents.token_agent import TokenAgent
 from turngym.interactions import InteractionConfig, InteractionManager
 

@@ -1,8 +1,10 @@
-"""Each folder imports only from those below it, and what needs no model loads no torch."""
+"""Each folder imports only from those below it, nothing imports in a circle, and what needs no model loads no torch."""
 
 import ast
+import graphlib
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -35,6 +37,33 @@ def test_a_folder_imports_only_those_below_it_and_relatively(folder):
         or (folder == "envs" and name[0] == "torch")
     ]
     assert files and not wrong
+
+
+def module_of(name):
+    """The file or folder that an imported name lies in, as parts of its path."""
+    while not (ROOT.joinpath(*name).is_dir() or ROOT.joinpath(*name).with_suffix(".py").is_file()):
+        name = name[:-1]
+    return tuple(name)
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_no_two_modules_or_rooms_import_each_other(folder):
+    """Imports inside functions and under TYPE_CHECKING count too. A room counts as one module for its neighbours."""
+    needs = defaultdict(set)
+    for file in (ROOT / folder).rglob("*.py"):
+        source = file.relative_to(ROOT).with_suffix("").parts
+        for name in (name for name, relative in imports_of(file) if relative and name[1] == folder):
+            target = (*module_of(name[1:]), "__init__")
+            depth = next((at for at, pair in enumerate(zip(source, target, strict=False)) if len({*pair}) > 1), None)
+            if depth:
+                needs["/".join(source[: depth + 1])].add("/".join(target[: depth + 1]))
+    assert needs
+    graphlib.TopologicalSorter(needs).prepare()
+
+
+def test_a_folder_is_short_enough_to_read_at_a_glance():
+    rooms = {file.parent for folder in FOLDERS for file in (ROOT / folder).rglob("*.py")}
+    assert not {room: count for room in rooms if (count := len([*room.glob("[!_]*.py")])) > 15}
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import json
 
 import httpx
 
-from turngym.envs.background import settle
+from turngym.envs.support.background import settle
 from turngym.interactions import Episode, EpisodeWriter, Turn
 from turngym.interactions.files import step_file
 from turngym.interactions.viewer import ViewServer, open_runs

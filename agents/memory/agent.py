@@ -9,16 +9,16 @@ from typing import Any
 from pydantic import ValidationError
 
 from ...envs import UsageError, name_of
-from ..api import is_api
-from ..engine import Engine, Stepper
-from ..linear import share_layouts
+from ..kernels.linear import share_layouts
+from ..model.policy import Policy
 from ..model_agent import ModelAgent
-from ..policy import Policy
+from ..remote.api import is_api
+from ..sampling.engine import Engine, Stepper
 from ..settings import explained
 from ..token_agent import TokenAgent
 from ..types import Reply, Request
 from .config import MemoryConfig, is_memory, read_record
-from .loom import Points
+from .insertions import Points
 from .parts import Memory, frozen_twin
 from .policies import TriggerPolicy, WeaverPolicy
 from .stepper import MemorySampling, MemoryStepper

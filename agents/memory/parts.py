@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from ...envs import UsageError
-from ..adapters import read_tensors, seeded, with_lora
+from ..model.adapters import read_tensors, seeded, with_lora
 from .config import FORMAT, RECORD, MemoryConfig
 
 WEIGHTS = "memory.safetensors"

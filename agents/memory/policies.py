@@ -14,13 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..attention import Attend, Segment
+from ..model.attention import Attend, Segment
+from ..model.network import Network, token_scores
+from ..model.policy import Fit, Policy
+from ..model.tree import Tree
 from ..model_agent import ModelAgent
-from ..network import Network, token_scores
-from ..policy import Fit, Policy
-from ..tree import Tree
 from ..types import TokenSequence
-from .loom import Insertion, LatentStore, Points, Woven
+from .insertions import Insertion, LatentStore, Points, Woven
 from .parts import Memory
 
 Keys = dict[int, tuple[Tensor, Tensor]]
@@ -95,7 +95,10 @@ class WeaverPolicy(_MemoryPolicy):
         offset = 0
         for wave, tree in zip(waves.values(), trees, strict=True):
             roots = {ids[0]: slots[before] for before, ids in wave.values()}
-            segments = [Segment(np.append(roots[tree.tokens[segment.slots[0]]], offset + segment.slots), segment.new) for segment in tree.segments]
+            segments = [
+                Segment(np.append(roots[tree.tokens[segment.slots[0]]], offset + segment.slots), segment.new)
+                for segment in tree.segments
+            ]
             for (insertion, (before, _)), path in zip(wave.items(), tree.paths, strict=True):
                 slots[insertion] = np.append(slots[before], offset + path[: -len(insertion.queries)])
             keys.append({})

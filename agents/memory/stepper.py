@@ -12,15 +12,15 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from ..attention import Segment
-from ..cache import Path
-from ..generation import Generation
-from ..drawing import Guide, draw, sample
-from ..insert_runner import InsertRunner
-from ..network import Network
-from ..scheduler import Scheduler
+from ..model.attention import Segment
+from ..model.network import Network
+from ..sampling.cache import Path
+from ..sampling.drawing import Guide, draw, sample
+from ..sampling.generation import Generation
+from ..sampling.insert_runner import InsertRunner
+from ..sampling.scheduler import Scheduler
 from ..types import Decision, Latents, Sampling, TokenSequence, Transcript
-from .loom import LatentStore, Points, Woven
+from .insertions import LatentStore, Points, Woven
 from .parts import Memory
 
 
@@ -77,7 +77,9 @@ class MemoryStepper:
     def step(self, generations: list[Generation]) -> None:
         strands = {generation: self._strand(generation) for generation in generations}
         self._decide(strands)
-        strands = {generation: strand for generation, strand in strands.items() if not self._open_point(generation, strand)}
+        strands = {
+            generation: strand for generation, strand in strands.items() if not self._open_point(generation, strand)
+        }
         for strand in strands.values():
             self.store.weave(strand.woven, strand.sequence.tokens, strand.sequence.decisions)
         if waiting := [strand for strand in strands.values() if self._lacks_latents(strand)]:
@@ -93,7 +95,9 @@ class MemoryStepper:
 
     def _open_point(self, generation: Generation, strand: _Strand) -> tuple[int, Latents] | None:
         """The first point that waits for the trigger. Without a trigger, every point is taken at once."""
-        while point := self.points.first(strand.sequence, generation.request.turn, strand.examined, len(generation.tokens)):
+        while point := self.points.first(
+            strand.sequence, generation.request.turn, strand.examined, len(generation.tokens)
+        ):
             if self.trigger:
                 strand.examined = point[0]
                 return point
@@ -102,7 +106,11 @@ class MemoryStepper:
         return None
 
     def _decide(self, strands: dict[Generation, _Strand]) -> None:
-        asking = [(generation, point) for generation, strand in strands.items() if (point := self._open_point(generation, strand))]
+        asking = [
+            (generation, point)
+            for generation, strand in strands.items()
+            if (point := self._open_point(generation, strand))
+        ]
         if not (asking and self.trigger):
             return
         contexts = [generation.tokens[:at] for generation, (at, _) in asking]
@@ -112,7 +120,9 @@ class MemoryStepper:
         for temperature in {sampling.trigger_temperature for sampling in samplings}:
             rows = [row for row, sampling in enumerate(samplings) if sampling.trigger_temperature == temperature]
             some = [asking[row] for row in rows]
-            uniform = [random.Random(f"{generation.request.seed} trigger {at}").random() for generation, (at, _) in some]
+            uniform = [
+                random.Random(f"{generation.request.seed} trigger {at}").random() for generation, (at, _) in some
+            ]
             picks, logprobs = sample(logits[rows], torch.tensor(uniform, dtype=torch.float64), Sampling(temperature))
             for (generation, point), pick, logprob in zip(some, picks.tolist(), logprobs.tolist(), strict=True):
                 self._record(strands[generation], Decision(*point, bool(pick), logprob))

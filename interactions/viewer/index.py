@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from ...envs.redaction import scrub
+from ...envs.support.redaction import scrub
 from ..files import READABLE
 
 FILE = ".view-index-1.sqlite"

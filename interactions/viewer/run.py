@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 
 from ...agents.types import common_length
 from ...envs import UsageError
-from ...envs.redaction import hide, scrub
+from ...envs.support.redaction import hide, scrub
 from ..diagnoses import diagnose
 from ..episode import Episode
 from ..files import from_record

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import Field
 
-from ...envs.serving import Answer, HttpServer, Post
+from ...envs.http.serving import Answer, HttpServer, Post
 from .assembly import assemble
 from .index import Filter
 from .run import Run

@@ -16,8 +16,8 @@ from turngym.cli.main import main
 from turngym.envs import UsageError
 from turngym.interactions import read_episodes
 from turngym.rl import TrainConfig, evaluate, read_settings
-from turngym.rl.config import options
-from turngym.rl.hints import OTHER_NAMES
+from turngym.rl.config.settings import options
+from turngym.rl.config.suggestions import OTHER_NAMES
 
 ROOT = Path(__file__).parents[2]
 GAMES = """

@@ -14,7 +14,7 @@ from turngym.envs import Action, EnvPool, ToolCall, load_object
 from turngym.envs.checker import check_env
 from turngym.interactions import InteractionManager
 from turngym.interactions.schedule import task_seed
-from turngym.rl.config_files import read_settings
+from turngym.rl.config.files import read_settings
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 QWEN = Path(find_spec("trl").origin).with_name("chat_templates") / "qwen2_5.jinja"

@@ -10,7 +10,7 @@ from speaking import speaker
 from turngym.agents import TokenSequence
 from turngym.envs import UsageError
 from turngym.interactions import Episode, InteractionConfig, InteractionDataProto, InteractionManager, Turn, collate
-from turngym.rl.scoring import score
+from turngym.rl.learner.scoring import score
 
 END = 2
 EPISODES = [

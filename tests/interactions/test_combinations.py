@@ -9,7 +9,7 @@ import torch
 from games import Recital
 from speaking import Reciter, chat_of
 
-from turngym.agents.chat import Chat
+from turngym.agents.chat.chat import Chat
 from turngym.agents.token_agent import TokenAgent
 from turngym.interactions import InteractionConfig, InteractionManager, token_rewards
 from turngym.interactions.files import from_record, to_line

@@ -267,7 +267,7 @@ class Interrupted:
 
 
 def leftovers(threads_before):
-    from turngym.agents.cache import PrefixCache
+    from turngym.agents.sampling.cache import PrefixCache
 
     new = [thread for thread in threading.enumerate() if thread not in threads_before]
     for thread in new:

@@ -12,10 +12,10 @@ from training import Repeat
 
 from turngym.agents import ScriptedAgent
 from turngym.envs import UsageError, one_turn
-from turngym.envs.identity import task_identity
+from turngym.envs.tasks.identity import task_identity
 from turngym.interactions import InteractionConfig, InteractionManager, read_episodes
 from turngym.rl import RolloutConfig, TrainConfig, evaluate
-from turngym.rl.play import Collector
+from turngym.rl.collector import Collector
 
 AGENT = ScriptedAgent(["1"])
 

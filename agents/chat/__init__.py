@@ -1,0 +1,1 @@
+"""Messages to tokens and back, through a model's chat template."""

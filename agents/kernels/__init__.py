@@ -1,0 +1,1 @@
+"""The three implementations of `model.network.Kernels`, and the choice between them."""

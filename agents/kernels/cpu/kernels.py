@@ -1,0 +1,45 @@
+"""The CPU's kernels as one model uses them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ...model.attention import Attend, Segment
+from ...model.network import Network, Traits
+from ...model.view import freeze
+from ..linear import join_linears
+from ..portable import PortableKernels
+from . import attention, head, products, rows, stack
+
+
+class CpuKernels(PortableKernels):
+    name = " with Numba kernels"
+
+    def __init__(self) -> None:
+        super().__init__(torch.device("cpu"), products)
+        self.full_speed_tokens *= 2  # They keep half as much of each token as the stock layers do.
+
+    @staticmethod
+    def serve(traits: Traits) -> bool:
+        return all(attention.serves(each.size, each.value_size, each.softcap) for each in traits.layers.values())
+
+    def adopt(self, network: Network, frozen: bool) -> None:
+        join_linears(network.model, network.dtype, frozen, self.products)
+        if frozen:
+            freeze(network.model)
+        network.narrows = stack.fuse(network.model, frozen)
+
+    def store(self, keys: Tensor, values: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> None:
+        rows.put(keys, values, slots, k, v)
+
+    def attention(self, network: Network, segments: Sequence[Segment]) -> Attend:
+        return attention.LaneAttention(segments)
+
+    def scores(self, network: Network, hidden: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Tensor:
+        if head.serves(network):
+            return head.scores(network, hidden, targets, temperature)[:, : 1 + entropy]
+        return super().scores(network, hidden, targets, temperature, entropy)
+
+    def sample(self, network: Network, hidden: Tensor, uniform: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        return (head.sample if head.serves(network) else super().sample)(network, hidden, uniform, temperature)

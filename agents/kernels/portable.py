@@ -1,0 +1,64 @@
+"""The kernels that run on any device, made of torch's own operators. The others start from these."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from ..model.attention import Attend, Segment
+from ..model.network import Kernels, Network, Runner, token_scores
+from ..model.view import freeze
+from ..sampling.drawing import sample
+from ..sampling.runner import PoolRunner
+from ..types import Sampling
+from .linear import Products, join_linears
+from .tiled_attention import TiledAttention
+
+
+class PortableKernels(Kernels):
+    name = ""
+
+    def __init__(self, device: torch.device, products: Products | None = None) -> None:
+        """On a CPU, `products` multiply by a sampler's weights where they are faster than torch."""
+        self.device, self.products = device, products
+        self.full_speed_tokens = 2048 if device.type == "cpu" else 32768
+
+    def serving(self, device: torch.device, dtype: torch.dtype) -> Kernels:
+        return self if device == self.device else PortableKernels(device)
+
+    def adopt(self, network: Network, frozen: bool) -> None:
+        if frozen and self.device.type == "cpu":
+            join_linears(network.model, network.dtype, frozen, self.products)
+        if frozen:
+            freeze(network.model)
+
+    def compile(self, network: Network) -> None:
+        pass
+
+    def runner(self, network: Network, capacity: int) -> Runner:
+        return PoolRunner(network, capacity)
+
+    def store(self, keys: Tensor, values: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> None:
+        keys.index_copy_(0, slots, k)
+        values.index_copy_(0, slots, v)
+
+    def attention(self, network: Network, segments: Sequence[Segment]) -> Attend:
+        return TiledAttention(segments, network)
+
+    def tree_attention(self, network: Network, segments: Sequence[Segment]) -> Attend:
+        return self.attention(network, segments)
+
+    def scores(self, network: Network, hidden: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Tensor:
+        # Only the raw logits are kept. What follows from them in float32 is made a few rows at a time, in the cache.
+        def finish(raw: Tensor, targets: Tensor) -> Tensor:
+            rows = torch.arange(len(raw), device=raw.device)
+            return token_scores(network.traits.rule(raw.float()), rows, targets, temperature, entropy)
+
+        size = max(1, (1 << 20 if hidden.is_cpu else 1 << 26) // network.vocabulary)
+        slices = zip(network.project(hidden).split(size), targets.split(size), strict=True)
+        parts: list = [checkpoint(finish, *tensors, use_reentrant=False) for tensors in slices]
+        return torch.cat(parts)
+
+    def sample(self, network: Network, hidden: Tensor, uniform: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        return sample(network.logits(hidden), uniform, Sampling(temperature))

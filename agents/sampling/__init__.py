@@ -1,0 +1,1 @@
+"""The built-in sampler: its thread, its scheduler and its prefix cache."""

@@ -1,0 +1,65 @@
+"""Runs flat batches through the model, keeping their keys and values in a pool with a slot per token."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..model.attention import Segment
+from ..model.network import Network, Runner
+
+
+class PoolRunner(Runner):
+    """Its pool is freed with it."""
+
+    max_tokens = 1024
+
+    def __init__(self, network: Network, capacity: int) -> None:
+        self.network, self.capacity, self._size = network, capacity, 0
+        self.pool: dict[int, tuple[Tensor, Tensor]] = {}
+        """For each layer, keys and values [slots, kv_heads, D], which grow with use up to the capacity."""
+
+    def forward(self, tokens: list[int], segments: list[Segment], rows: list[int]) -> Tensor:
+        slots = np.concatenate([segment.slots[-segment.new :] for segment in segments])
+        if (needed := int(slots.max()) + 1) > self._size:
+            self._size = min(self.capacity, max(2 * needed, 4096))
+            for layer, (keys, values) in self.pool.items():
+                self.pool[layer] = grown(keys, self._size), grown(values, self._size)
+        written = torch.from_numpy(slots).to(self.network.device)
+        attention = self.network.kernels.attention(self.network, segments)
+        return self.network.flat(tokens, segments, _Pooled(self, written, attention), rows)
+
+    def store(self, layer: int, written: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Put a layer's new keys and values in their slots, and give all of its pool."""
+        if layer not in self.pool:
+            self.pool[layer] = grown(k[:0], self._size), grown(v[:0], self._size)
+        self.network.kernels.store(*self.pool[layer], written, k, v)
+        return self.pool[layer]
+
+
+class _Pooled(NamedTuple):
+    """Attention to the pool, which first takes in the pass's own keys and values."""
+
+    runner: PoolRunner
+    written: Tensor
+    attention: Any
+
+    def __call__(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None
+    ) -> Tensor:
+        return self.attention(layer, q, *self.runner.store(layer, self.written, k, v), scale, window, softcap)
+
+    def only(self, rows: Tensor) -> _Pooled:
+        return self._replace(attention=self.attention.only(rows))
+
+    @property
+    def addresses(self) -> dict[int, tuple[int, int]]:
+        """Of each layer's keys and values; none before the first pass."""
+        return {layer: (keys.data_ptr(), values.data_ptr()) for layer, (keys, values) in self.runner.pool.items()}
+
+
+def grown(pool: Tensor, size: int) -> Tensor:
+    larger = pool.new_empty(size, *pool.shape[1:])
+    larger[: len(pool)] = pool
+    return larger

@@ -1,0 +1,1 @@
+"""HTTP servers and clients that environments, the proxy and the viewer share."""

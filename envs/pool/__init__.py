@@ -1,0 +1,1 @@
+"""Where live environments run: in threads, in processes or on Ray."""

@@ -1,0 +1,1 @@
+"""What every room needs: errors, secrets, importing users' code, threads and processes."""

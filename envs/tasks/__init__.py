@@ -1,0 +1,1 @@
+"""Tasks: their files, their graders, and which of them are held out."""

@@ -1,0 +1,1 @@
+"""Rows from files, tables and data frames, as they were meant."""

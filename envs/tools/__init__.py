@@ -1,0 +1,1 @@
+"""Tools for a model to call: functions, the Python sandbox, search and MCP servers."""

@@ -1,0 +1,1 @@
+"""Advantages, losses, and the records that combine them into algorithms."""

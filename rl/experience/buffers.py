@@ -1,0 +1,165 @@
+"""Rounds that others played, for mode train: from a folder of episodes, or from explorers through a database."""
+
+import itertools
+import time
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from safetensors.torch import save_file
+
+from ...envs import EnvError, UsageError
+from ...interactions import Episode, read_episodes
+from ...interactions.episode import group_of
+from ..config.settings import TrainConfig
+from ..run.folder import step_of
+from .sources import Rounds
+
+if TYPE_CHECKING:
+    from ..trainer import Trainer
+
+
+class _ReadRounds(Rounds):
+    @property
+    def ready(self) -> bool:
+        return True
+
+    def require_game(self) -> None:
+        pass
+
+    def _checked(self, episodes: list[Episode], step: int) -> list[Episode]:
+        for episode in episodes:
+            if episode.tokenizer != self.trainer.agent.fingerprint:
+                raise UsageError("the buffer's episodes are in the tokens of another tokenizer than the model's")
+        return super()._checked(episodes, step)
+
+
+class FileRounds(_ReadRounds):
+    """Each group of a file or a folder of episodes once, in the order in which they ended."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__(trainer)
+        config, self._source = self.config, self.config.buffer.source or ""
+        self._sizes: Counter[Hashable] = Counter()
+        for episode in read_episodes(self._source):
+            self._sizes[group_of(episode)] += 1
+            if episode.tokenizer is None:
+                raise UsageError(
+                    f"{self._source} holds episodes without tokens and log-probs, such as an API's. "
+                    f"{config.algorithm.name} cannot learn from those, but they can be `data` for sft"
+                )
+            if episode.temperature != config.interaction.temperature:
+                raise UsageError(
+                    f"{self._source} was played at interaction.temperature {episode.temperature}; set that"
+                )
+        self._refuse_past_end((config.steps - config.algorithm.sft_warmup_steps) * config.groups)
+        self._stream, self._place_in_stream = self._groups(), 0
+
+    def stepped(self, fresh: list[Episode], trained: list[Episode]) -> dict[str, float]:
+        super().stepped(fresh, trained)
+        return {}  # Another run's versions say nothing of staleness.
+
+    def _refuse_past_end(self, end: int) -> None:
+        if end > len(self._sizes):
+            raise UsageError(
+                f"{self._source} holds {len(self._sizes)} groups, and the run needs {end}; lower steps or groups"
+            )
+
+    def _groups(self) -> Iterator[list[Episode]]:
+        unfinished: dict[Hashable, list[Episode]] = defaultdict(list)
+        for episode in read_episodes(self._source):
+            unfinished[key := group_of(episode)].append(episode)
+            if len(unfinished[key]) == self._sizes[key]:
+                yield unfinished.pop(key)
+
+    def _next(self, step: int, first: int) -> list[Episode]:
+        end = self._task + self.config.groups
+        self._refuse_past_end(end)
+        if self._place_in_stream != self._task:
+            self._stream = itertools.islice(self._groups(), self._task, None)
+        self._place_in_stream = -1
+        groups = list(itertools.islice(self._stream, self.config.groups))
+        self._place_in_stream = end
+        return [replace(episode, group=number) for number, group in enumerate(groups) for episode in group]
+
+
+class DatabaseRounds(_ReadRounds):
+    """Asks explorers for as many rounds as the bound on staleness allows, and gives them the weights for those."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        from .database import Database
+
+        super().__init__(trainer)
+        self._database = Database(trainer.folder)
+
+    def __exit__(self, *error: object) -> None:
+        super().__exit__(*error)
+        if self.ranks.leads and error[0] is None:
+            self._database.announce(step=self.trainer.progress.step)
+        self._database.close()
+
+    def _next(self, step: int, first: int) -> list[Episode]:
+        # A resumed trainer retraces its steps on the same groups, so the weights that it had published still hold.
+        if self._sync_is_due(step, self.ranks.first(lambda: self._database.state().version)):
+            self._publish(step - 1)
+        return self.ranks.first(lambda: self._fetch(step))
+
+    def _checked(self, episodes: list[Episode], step: int) -> list[Episode]:
+        try:
+            return super()._checked(episodes, step)
+        except EnvError:  # or a resumed run would meet the same failures
+            if self.ranks.leads:
+                failed = {episode.group - episodes[0].group for episode in episodes if episode.failed}
+                self._database.ask_again([self._task + number for number in failed])
+            raise
+
+    def _publish(self, version: int) -> None:
+        model = self.trainer.learner.placement.copier.copy(self.trainer.agent.dtype, "cpu", wanted=self.ranks.leads)
+        if model is not None:
+            file = weights_file(self.config, version)
+            file.parent.mkdir(exist_ok=True)
+            save_file({name: each for name, each in model.named_parameters() if each.requires_grad}, file)
+            self._database.announce(version=version)
+            # While an explorer holds a claim, the trainer gets no further than this.
+            for older in sorted(file.parent.glob("step-*"), key=step_of)[: -self.config.sync_offset - 2]:
+                older.unlink()
+
+    def _fetch(self, step: int) -> list[Episode]:
+        database, config, now = self._database, self.config, self._task
+        database.announce(step=step - 1)
+        database.ask_for(range(now, now + self._rounds_due(step) * config.groups))
+        episodes = self._wait_for(numbers := range(now, now + config.groups))
+        # A strategy that plays only now and then finds a round that has waited for too long.
+        if any(step - 1 - episode.policy_version > config.most_stale for episode in episodes):
+            database.ask_again(list(numbers))
+            return self._wait_for(numbers)
+        return episodes
+
+    def _wait_for(self, numbers: range) -> list[Episode]:
+        database, config = self._database, self.config
+        patience, before = Patience(config.buffer.timeout), 0
+        while missing := database.missing(numbers.stop):
+            patience = patience if missing == before else Patience(config.buffer.timeout)
+            before = missing
+            patience.wait("no episodes came; is a process with --mode explore running on this output_dir?")
+        return database.read(numbers)
+
+
+class Patience:
+    """Pauses between looks at a database. They grow with the wait, which ends."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout, self._start = timeout, time.monotonic()
+
+    def wait(self, complaint: str) -> None:
+        waited = time.monotonic() - self._start
+        if waited > self._timeout:
+            raise ConnectionError(f"for {self._timeout:g} s (buffer.timeout), {complaint}")
+        time.sleep(min(1.0, 0.01 + waited / 20))
+
+
+def weights_file(config: TrainConfig, version: int) -> Path:
+    assert config.output_dir
+    return config.output_dir.expanduser() / "weights" / f"step-{version:06d}.safetensors"

@@ -1,0 +1,163 @@
+"""The SQL buffer, through which explorers in other processes feed a trainer.
+
+Group n is the play of task n. The trainer asks for groups by adding empty rows, an explorer claims some and fills each
+in once, and the trainer reads them by number. Reading changes nothing, so a trainer that resumes from a checkpoint
+reads on from exactly there: whoever is killed, no stored group is lost and none enters the weights twice.
+"""
+
+import contextlib
+import importlib
+import json
+import math
+import time
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import filelock
+
+from ...envs import UsageError, require
+from ...envs.support.redaction import scrub
+from ...interactions import Episode
+from ...interactions.files import from_record, to_line
+from ..run.folder import RunFolder, make_folder
+
+sql = require("sqlalchemy", "sql")
+
+_schema = sql.MetaData()
+# The names of the tables carry the version of their format.
+_runs = sql.Table(
+    "turngym_runs_1",
+    _schema,
+    sql.Column("run", sql.Text, primary_key=True),
+    sql.Column("settings", sql.Text, nullable=False),
+    sql.Column("version", sql.Integer, nullable=False, default=0),  # of the newest weights that were published
+    sql.Column("step", sql.Integer),  # that the trainer has reached, if there has been one
+)
+_groups = sql.Table(
+    "turngym_groups_1",
+    _schema,
+    sql.Column("run", sql.Text, primary_key=True),
+    sql.Column("number", sql.Integer, primary_key=True),
+    sql.Column("explorer", sql.Text, nullable=False, default=""),
+    sql.Column("episodes", sql.Text),  # a line of JSON for each
+)
+_explorers = sql.Table(
+    "turngym_explorers_1",
+    _schema,
+    sql.Column("run", sql.Text, primary_key=True),
+    sql.Column("explorer", sql.Text, primary_key=True),
+    sql.Column("seen", sql.Double, nullable=False),
+)
+_EMPTY = _groups.c.episodes.is_(None)
+sql.Index("turngym_empty_1", _groups.c.run, _groups.c.number, sqlite_where=_EMPTY, postgresql_where=_EMPTY)
+
+
+class Database:
+    """One run's rows. A file in the run's folder names them, so that runs can share a database."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        config = folder.config
+        make_folder(folder.path)
+        self._config, self._name = config, uuid.uuid4().hex
+        self._engine = _engine(config.buffer.source, str(folder.path / "buffer.sqlite"))
+        self._insert = importlib.import_module(f"sqlalchemy.dialects.{self._engine.dialect.name}").insert
+        with filelock.FileLock(folder.path / ".buffer.lock"), self._transaction() as connection:
+            if not (file := folder.path / "buffer.id").exists() or not file.read_text():
+                file.write_text(uuid.uuid4().hex)
+            self._run = file.read_text()
+            _schema.create_all(connection)
+            row = {"run": self._run, "settings": json.dumps(folder.identity)}
+            connection.execute(self._insert(_runs).values(row).on_conflict_do_nothing())
+        if difference := folder.difference(json.loads(self.state().settings)):
+            raise UsageError(
+                f"the buffer of {folder.path} is that of a different run: {difference}; set another output_dir"
+            )
+
+    def state(self) -> Any:
+        """The run's row."""
+        return self._execute(sql.select(_runs).where(_runs.c.run == self._run))[0]
+
+    def announce(self, **values: int) -> None:
+        """Set the run's `version` or `step`."""
+        self._execute(_runs.update().where(_runs.c.run == self._run).values(values))
+
+    def ask_for(self, numbers: range) -> None:
+        with self._transaction() as connection:
+            rows = [{"run": self._run, "number": number} for number in numbers]
+            connection.execute(self._insert(_groups).on_conflict_do_nothing(), rows)
+
+    def ask_again(self, numbers: list[int]) -> None:
+        self._execute(_groups.update().where(self._numbered(numbers)).values(explorer="", episodes=None))
+
+    def missing(self, end: int) -> int:
+        """How many of the groups that were asked for, below number `end`, are not stored yet."""
+        return self._execute(sql.select(sql.func.count()).where(self._empty, _groups.c.number < end))[0][0]
+
+    def read(self, numbers: range) -> list[Episode]:
+        rows = self._execute(sql.select(_groups.c.episodes).where(self._numbered(numbers)).order_by(_groups.c.number))
+        return [from_record(json.loads(line)) for (lines,) in rows for line in lines.split("\n")]
+
+    def show_life(self) -> None:
+        """Keep this explorer's claims for another `buffer.lease` seconds."""
+        seen = {"seen": time.time()}
+        insert = self._insert(_explorers).values(run=self._run, explorer=self._name, **seen)
+        self._execute(insert.on_conflict_do_update(index_elements=["run", "explorer"], set_=seen))
+
+    def leave(self) -> None:
+        """Give up this explorer's claims."""
+        self._execute(_explorers.delete().where(_explorers.c.explorer == self._name))
+
+    def claim(self) -> list[int]:
+        """This explorer's share of a step's groups, from the first that are neither stored nor with a live explorer."""
+        recent = _explorers.c.seen > time.time() - self._config.buffer.lease
+        live = sql.select(_explorers.c.explorer).where(_explorers.c.run == self._run, recent)
+        share = math.ceil(self._config.groups / max(1, len(self._execute(live))))
+        free = sql.select(_groups.c.number).where(self._empty, _groups.c.explorer.not_in(live))
+        if not self._execute(free.limit(1)):  # In SQLite, even an update that changes nothing shuts others out.
+            return []
+        free = free.order_by(_groups.c.number).limit(share).with_for_update(skip_locked=True).correlate(None)
+        claim = _groups.update().where(self._numbered(free)).values(explorer=self._name).returning(_groups.c.number)
+        return sorted(number for (number,) in self._execute(claim))
+
+    def store(self, number: int, episodes: list[Episode]) -> None:
+        """Fill in a group, unless an explorer that took it over was quicker."""
+        values = {"explorer": self._name, "episodes": "\n".join(map(to_line, episodes))}
+        self._execute(_groups.update().where(self._empty, _groups.c.number == number).values(values))
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    @property
+    def _empty(self) -> Any:
+        return (_groups.c.run == self._run) & _EMPTY
+
+    def _numbered(self, numbers: Any) -> Any:
+        return (_groups.c.run == self._run) & _groups.c.number.in_(numbers)
+
+    def _execute(self, statement: Any) -> list[Any]:
+        with self._transaction() as connection:
+            result = connection.execute(statement)
+            return result.all() if result.returns_rows else []
+
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[Any]:
+        try:
+            with self._engine.begin() as connection:
+                yield connection
+        except sql.exc.DBAPIError as error:
+            raise ConnectionError(scrub(f"the buffer {self._engine.url} failed: {error.orig}")) from None
+
+
+def _engine(source: str | None, file: str) -> Any:
+    try:
+        url = sql.make_url(source) if source else sql.URL.create("sqlite", database=file)
+    except (sql.exc.ArgumentError, ValueError) as error:
+        raise UsageError(f"buffer.source is not a database URL: {error}") from None
+    if url.get_backend_name() == "sqlite" and url.database not in (None, "", ":memory:"):
+        return sql.create_engine(url, connect_args={"timeout": 120})
+    if url.get_backend_name() not in ("postgresql", "postgres"):
+        raise UsageError(f"buffer.source must be a file of SQLite or a PostgreSQL server, not {url}")
+    require("psycopg", "sql")
+    options = {"connect_timeout": 30, "keepalives_idle": 30, "tcp_user_timeout": 120_000}
+    return sql.create_engine(url.set(drivername="postgresql+psycopg"), pool_pre_ping=True, connect_args=options)

@@ -1,0 +1,136 @@
+"""The modes that train nothing: `explore` plays for a trainer in another process, and `bench` rates its checkpoints."""
+
+import contextlib
+import gc
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+from ..envs import UsageError, name_of
+from ..interactions import Episode, Summary
+from ..interactions.episode import in_order
+from .collector import Collector, TextFunction, agent_for
+from .config.scaling import check_scale
+from .config.settings import TrainConfig
+from .evaluation import evaluate
+from .experience.buffers import Patience, weights_file
+from .experience.weight_sync import Actor, Served
+from .learner.copies import ModelCopier
+from .learner.weights import prepare
+from .run.folder import RunFolder, append_line, step_of
+
+Log = Callable[[dict[str, float]], Any]
+
+
+def explore(
+    config: TrainConfig, reward_fn: TextFunction | None = None, logit_mask: Any = None, log_fn: Log | None = None
+) -> Summary:
+    """Play what the trainer of `config.output_dir` asks for, until it has finished. `log_fn` hears of each claim.
+
+    Until a trainer starts, only the steps that the first weights may play are played.
+    """
+    from .experience.database import Database
+
+    check_scale(config := config.model_copy(update={"mode": "explore"}))
+    collector = Collector(config, reward_fn)
+    collector.require_game()
+    collector.split_off()
+    database = Database(RunFolder(config, **({"reward_fn": name_of(reward_fn)} if reward_fn else {})))
+    actor, summary = _actor(config, logit_mask), Summary()
+    if not config.algorithm.sft_warmup_steps:
+        database.ask_for(range(min(config.most_stale + 1, config.steps) * config.groups))
+    loaded = None
+    with collector.pool, contextlib.closing(actor), _alive(database, config.buffer.lease):
+        while numbers := _wait_for_work(database, config):
+            if (version := database.state().version) != loaded:
+                _load(actor.source, config, loaded := version)
+                actor.capture()()
+            played, unfinished = Summary(), defaultdict[int, list[Episode]](list)
+            for episode in collector.play(actor.agent, config.interaction, numbers, config.group_size):
+                unfinished[episode.group].append(episode)
+                if len(unfinished[episode.group]) == config.group_size:
+                    database.store(episode.group, in_order(unfinished.pop(episode.group)))
+                summary.add(episode)
+                played.add(episode)
+            if log_fn:
+                log_fn({"version": version, "groups": len(numbers), **played.metrics()})
+    return summary
+
+
+def bench(config: TrainConfig, log_fn: Log | None = None, **hooks: TextFunction) -> list[dict[str, float]]:
+    """Evaluate each checkpoint of `config.output_dir` as [eval] says. `hooks` are `reward_fn` and `metric_fn`."""
+    if config.output_dir is None:
+        raise UsageError("mode bench needs the output_dir of a run")
+    checkpoints = sorted(config.output_dir.expanduser().glob("checkpoints/step-*[0-9]"), key=step_of)
+    if not checkpoints:
+        raise UsageError(f"{config.output_dir} has no checkpoints")
+    results = []
+    for checkpoint in checkpoints:
+        if checkpoint.exists():  # A trainer that is still running prunes them.
+            results.append({"step": step_of(checkpoint), **evaluate(config, model=str(checkpoint), **hooks)})
+            append_line(checkpoint.parents[1] / "bench.jsonl", results[-1])
+            if log_fn:
+                log_fn(results[-1])
+            gc.collect()  # The next model needs this one's memory.
+    return results
+
+
+def _actor(config: TrainConfig, logit_mask: Any) -> Actor:
+    agent = agent_for(config, local=True)
+    if not hasattr(agent, "model"):
+        raise UsageError("an explorer plays the trainer's model; `turngym rollout` plays an API")
+    if config.lora:
+        agent.model = prepare(agent.model, config, agent.dtype).model
+    if logit_mask is not None:
+        agent.logit_mask = torch.as_tensor(logit_mask, dtype=torch.bool)
+    if config.backend != "vllm":
+        return Actor(agent)
+    (place := weights_file(config, 0).parent).mkdir(exist_ok=True)
+    return Served(agent, ModelCopier(agent.model), config, lambda: place)
+
+
+def _load(agent: Any, config: TrainConfig, version: int) -> None:
+    if version:
+        weights = dict(agent.model.named_parameters())
+        for name, tensor in load_file(weights_file(config, version)).items():
+            weights[name].data.copy_(tensor)
+    agent.version = version
+
+
+def _wait_for_work(database: Any, config: TrainConfig) -> list[int]:
+    """The numbers of the groups to play; none when the run needs no more."""
+    patience = Patience(config.buffer.timeout)
+    while (reached := database.state().step) is None or reached < config.steps:
+        if numbers := database.claim():
+            return numbers
+        alone = reached is None and config.most_stale + 1 >= config.steps and not config.algorithm.sft_warmup_steps
+        if alone and not database.missing(config.steps * config.groups):
+            break
+        patience.wait("no work came; is a process with --mode train running on this output_dir?")
+    return []
+
+
+@contextlib.contextmanager
+def _alive(database: Any, lease: float) -> Iterator[None]:
+    """Show life on a thread, since a round may take longer than a lease."""
+    over = threading.Event()
+
+    def beat() -> None:
+        while not over.wait(lease / 4):
+            with contextlib.suppress(ConnectionError):  # The main thread will meet it too, and say so.
+                database.show_life()
+
+    database.show_life()
+    (thread := threading.Thread(target=beat, name="turngym-heartbeat", daemon=True)).start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+        with contextlib.suppress(ConnectionError):
+            database.leave()
+        database.close()

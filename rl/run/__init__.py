@@ -1,0 +1,1 @@
+"""What a run leaves and reports: its folder, checkpoints, metrics and trackers; and sweeps of runs."""
