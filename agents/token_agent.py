@@ -1,4 +1,4 @@
-"""An agent that is a language model: it turns each request into a generation, has a sampler fill it in, and reads it."""
+"""An agent that is a language model: it has a sampler fill in a generation for each request, and reads it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

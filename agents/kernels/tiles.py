@@ -28,7 +28,7 @@ class _Tile:
 
 
 def _pieces(segments: Sequence[Segment], key_cost: int) -> Iterator[tuple[int, Segment]]:
-    """The segments in prefix order, long ones cut to the length at which reading keys again costs what masking wastes."""
+    """The segments in prefix order, long ones cut to where reading keys again costs what masking wastes."""
     rows = accumulate((segment.new for segment in segments), initial=0)
     for row, (slots, new) in sorted(zip(rows, segments, strict=False), key=lambda item: item[1].slots.tobytes()):
         while new:

@@ -1,7 +1,7 @@
 """Sampling with memory: trigger, weaver and reasoner each have a scheduler and a pool, so none reads anything twice.
 
-A step runs at most one pass of each. A generation that still waits for its decision or its latents sits out the reasoner's
-pass, and the others go on.
+A step runs at most one pass of each. A generation that still waits for its decision or its latents sits out the
+reasoner's pass, and the others go on.
 """
 
 import random

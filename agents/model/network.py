@@ -77,7 +77,7 @@ class Runner(Protocol):
     """If so: those tokens, on the device. A negative token `-1 - i` then stands for `drawn[i]`."""
 
     def forward(self, tokens: list[int], segments: list[Segment], rows: list[int]) -> Tensor:
-        """Store the keys of the segments' new `tokens`, and give the final hidden states at `rows` of them.  -> [N, H]"""
+        """Store the keys of the new `tokens`, and give the final hidden states at `rows` of them.  -> [N, H]"""
         ...
 
 

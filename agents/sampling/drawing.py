@@ -1,4 +1,4 @@
-"""From hidden states to tokens. Each generation draws from its own random stream, so batching never changes its reply."""
+"""From hidden states to tokens. Each generation has its own random stream, so batching never changes its reply."""
 
 import math
 from collections import defaultdict
@@ -32,7 +32,7 @@ def draw(network: Network, hidden: Tensor, generations: list[Generation], guide:
 def draw_alike(
     network: Network, hidden: Tensor, generations: list[Generation], guide: Guide | None
 ) -> tuple[Tensor, Tensor]:
-    """For generations with one way of sampling, all free or all restricted: tokens [N] and log-probs [N] on the device."""
+    """For generations sampled alike, all free or all restricted: tokens [N] and log-probs [N] on the device."""
     sampling, columns, forbidden = generations[0].request.sampling, None, None
     uniform = torch.tensor(
         [generation.random.random() for generation in generations], dtype=torch.float64, pin_memory=hidden.is_cuda

@@ -83,7 +83,7 @@ class Engine:
             _wake([waiting.pop(generation) for generation in ended], failure)
 
     def _admit(self, waiting: dict[Generation, asyncio.Future[None]]) -> bool:
-        """Take in new generations; False means stop. An idle engine lets a burst arrive whole, since a pass costs more."""
+        """Take in new generations; False means stop. An idle engine waits out a burst, since a pass costs more."""
         idle = not waiting
         with suppress(Empty):
             item = self._inbox.get(block=idle)

@@ -79,7 +79,7 @@ class Generation:
 
 
 class Sampler(Protocol):
-    """Whatever fills in generations. It is entered for the length of each rollout, and starts from the current weights."""
+    """Whatever fills in generations. It is entered for each rollout, and starts from the current weights."""
 
     def __enter__(self) -> object: ...
 

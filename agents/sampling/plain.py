@@ -12,7 +12,7 @@ _BATCH_TOKENS = 16384
 
 
 class PlainStepper:
-    """Takes a batch of waiting generations and finishes it. Without `cached`, each token reads its whole context again."""
+    """Finishes a batch of generations at a time. Without `cached`, each token reads its whole context again."""
 
     def __init__(self, network: Network, cached: bool, guide: Guide | None = None) -> None:
         self.network, self.cached, self.guide = network, cached, guide

@@ -44,8 +44,8 @@ Tile = tuple[Any, Any, Any, Any, int]
 those, in the segment being read. Then the number of lanes in use."""
 
 _ROW, _POSITION, _PATH, _SHARED, _FIELDS = range(5)
-"""A query token's row in the flat batch and its position; where its segment's slots start in the list of all; and how many
-of those the segment before it shares."""
+"""A query token's row in the flat batch and its position; where its segment's slots start in the list of all; and how
+many of those the segment before it shares."""
 
 
 @function
@@ -60,9 +60,9 @@ def _find_lanes(tile: Tile, first: int, head: int, tokens: Any, heads: int, grou
 
 @function
 def _next_run(tile: Tile, first: int, tokens: Any) -> tuple[int, int, int, int]:
-    """For the segment whose lanes begin at `first`: its path, the range of keys to read in it, and the next segment's lane.
+    """For the segment whose lanes begin at `first`: its path, the range of keys to read in it, and the next one's lane.
 
-    Say that the tile holds segments A, B and C, where B shares 100 keys with A, and C 40 with B. All of A's keys are read,
+    Say that it holds segments A, B and C, where B shares 100 keys with A, and C 40 with B. All of A's keys are read,
     with an end of 100 in B's lanes and 40 in C's; then B's from 100 on; then C's from 40 on.
     """
     owners, _, starts, ends, used = tile
