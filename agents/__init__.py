@@ -1,34 +1,7 @@
-"""Agents: whatever plays a turn. Torch is imported only when a model is loaded."""
+"""Agents: whatever plays a turn. `__init__.pyi` lists the public names. Torch is imported only when one needs it."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+import lazy_loader
 
-from .model.threads import release_threads
-from .scripted import ScriptedAgent
-from .types import Agent, ContextFullError, Reply, Request, Sampling, TokenSequence, Transcript
+from .model import threads as _threads  # noqa: F401  # Its settings must be made before torch loads.
 
-if TYPE_CHECKING:
-    from .loading import load_agent
-    from .model_agent import ModelAgent
-
-_LAZY = {"load_agent": ".loading", "ModelAgent": ".model_agent"}
-
-__all__ = [
-    "Agent",
-    "ContextFullError",
-    "ModelAgent",
-    "Reply",
-    "Request",
-    "Sampling",
-    "ScriptedAgent",
-    "TokenSequence",
-    "Transcript",
-    "load_agent",
-    "release_threads",
-]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_LAZY[name], __name__), name)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,35 +1,10 @@
-"""Playing agents against environments: the manager, its episodes and their files, and the padded batch."""
+"""Playing agents against environments: the manager, its episodes and their files, and the padded batch.
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+`__init__.pyi` lists the public names. Each is imported when first used, and only the padded batch needs torch.
+"""
 
-from .config import InteractionConfig, Settings
-from .endings import settled
-from .episode import Episode, Turn, token_rewards
-from .files import EpisodeWriter, read_episodes
-from .manager import InteractionManager
-from .summary import Summary
+import lazy_loader
 
-if TYPE_CHECKING:
-    from .batch import InteractionDataProto, collate
+from .. import agents as _agents  # noqa: F401  # Its settings for threads must be made before torch loads.
 
-__all__ = [
-    "Episode",
-    "EpisodeWriter",
-    "InteractionConfig",
-    "InteractionDataProto",
-    "InteractionManager",
-    "Settings",
-    "Summary",
-    "Turn",
-    "collate",
-    "read_episodes",
-    "settled",
-    "token_rewards",
-]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in ("InteractionDataProto", "collate"):  # these alone need torch
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(".batch", __name__), name)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

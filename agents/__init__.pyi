@@ -1,0 +1,14 @@
+from .loading import load_agent as load_agent
+from .model.threads import release_threads as release_threads
+from .model_agent import ModelAgent as ModelAgent
+from .sampling.generation import Generation as Generation
+from .sampling.generation import Sampler as Sampler
+from .scripted import ScriptedAgent as ScriptedAgent
+from .token_agent import TokenAgent as TokenAgent
+from .types import Agent as Agent
+from .types import ContextFullError as ContextFullError
+from .types import Reply as Reply
+from .types import Request as Request
+from .types import Sampling as Sampling
+from .types import TokenSequence as TokenSequence
+from .types import Transcript as Transcript

@@ -1,0 +1,12 @@
+from .batch import InteractionDataProto as InteractionDataProto
+from .batch import collate as collate
+from .config import InteractionConfig as InteractionConfig
+from .config import Settings as Settings
+from .endings import settled as settled
+from .episode import Episode as Episode
+from .episode import Turn as Turn
+from .episode import token_rewards as token_rewards
+from .files import EpisodeWriter as EpisodeWriter
+from .files import read_episodes as read_episodes
+from .manager import InteractionManager as InteractionManager
+from .summary import Summary as Summary
