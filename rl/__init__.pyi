@@ -1,13 +1,9 @@
 from .algorithms.batch import Batch as Batch
 from .algorithms.batch import Prediction as Prediction
+from .algorithms.config import AlgorithmConfig as AlgorithmConfig
 from .algorithms.records import Algorithm as Algorithm
 from .algorithms.records import register_algorithm as register_algorithm
-from .algorithms.registry import register_advantage as register_advantage
-from .algorithms.registry import register_loss as register_loss
-from .algorithms.registry import register_sample_strategy as register_sample_strategy
-from .algorithms.registry import register_trainer as register_trainer
 from .config.files import read_settings as read_settings
-from .config.settings import AlgorithmConfig as AlgorithmConfig
 from .config.settings import RolloutConfig as RolloutConfig
 from .config.settings import TrainConfig as TrainConfig
 from .evaluation import evaluate as evaluate
@@ -15,6 +11,10 @@ from .experience.strategies import SampleStrategy as SampleStrategy
 from .explorer import bench as bench
 from .explorer import explore as explore
 from .learner.scoring import score as score
+from .registry import register_advantage as register_advantage
+from .registry import register_loss as register_loss
+from .registry import register_sample_strategy as register_sample_strategy
+from .registry import register_trainer as register_trainer
 from .run.observers import Observer as Observer
 from .run.sweeps import sweep as sweep
 from .train_function import train as train

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..envs import UsageError
-from .algorithms.registry import TRAINERS
 from .collector import TextFunction
 from .config.settings import TrainConfig
+from .registry import TRAINERS
 from .trainer import Trainer
 
 

@@ -16,7 +16,6 @@ from ..envs import EnvError, UsageError, name_of
 from ..interactions import Episode, InteractionConfig, Summary
 from .algorithms import shaping
 from .algorithms.batch import Batch
-from .algorithms.registry import SAMPLE_STRATEGIES, register_trainer
 from .collector import Collector, TextFunction, agent_for
 from .config.settings import AlgorithmConfig, TrainConfig
 from .evaluation import Evaluator
@@ -25,6 +24,7 @@ from .learner.learner import Learner
 from .learner.optimizer import learning_rate
 from .learner.ranks import Ranks
 from .learner.weights import check_memory
+from .registry import SAMPLE_STRATEGIES, register_trainer
 from .run.folder import EVALUATIONS, KEEP, METRICS, STATE, atomic_folder
 from .run.interrupts import Interrupts
 from .run.metrics import log_advantages, play_stats, policy_stats

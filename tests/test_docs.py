@@ -16,8 +16,7 @@ import tiny
 from manual import MODEL, ROOT
 
 from turngym.cli.main import app, main
-from turngym.rl import TrainConfig
-from turngym.rl.algorithms import registry
+from turngym.rl import TrainConfig, registry
 from turngym.rl.config.settings import options, sections
 
 PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]

@@ -7,9 +7,9 @@ being the head's targets. Only sampled tokens are time steps, and every standard
 import torch
 from torch import Tensor
 
-from ..config.settings import AlgorithmConfig
+from ..registry import register_advantage
 from .batch import Batch, spread
-from .registry import register_advantage
+from .config import AlgorithmConfig
 
 
 @register_advantage

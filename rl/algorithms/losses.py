@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from ..config.settings import AlgorithmConfig
+from ..registry import LOSSES, register_loss
 from .advantages import following
 from .batch import Batch, Prediction
-from .registry import LOSSES, register_loss
+from .config import AlgorithmConfig
 
 Metrics = dict[str, Tensor]
 

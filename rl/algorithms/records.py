@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..config.checks import check_algorithm
-from .registry import ALGORITHMS
+from ..registry import ALGORITHMS
 
 if TYPE_CHECKING:
     from ..config.settings import TrainConfig

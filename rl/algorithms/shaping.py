@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ...envs import UsageError
 from ...interactions.endings import capped
-from ..config.settings import AlgorithmConfig
+from ..registry import ADVANTAGES
 from .batch import Batch
+from .config import AlgorithmConfig
 from .losses import kl
-from .registry import ADVANTAGES
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from ...envs.support.redaction import ROW_KEYS, concealed
 from ...envs.tasks.files.decoding import read_text
 from ...envs.tasks.files.reading import as_given
 from ...interactions.config import Settings
-from ..algorithms.registry import ALGORITHMS
+from ..registry import ALGORITHMS
 from ..run.saved import is_run, with_trained_model
 from .settings import AlgorithmConfig, RolloutConfig, TrainConfig
 

@@ -26,9 +26,9 @@ from ...envs.support.loading import load_module
 from ...envs.support.redaction import remember
 from ...envs.support.variables import require_secrets
 from ...interactions.config import InteractionConfig, Settings
+from ..algorithms.config import AlgorithmConfig as AlgorithmConfig
+from ..algorithms.config import Rows
 from ..run.saved import is_adapter, is_run, trained_weights
-from .algorithm import AlgorithmConfig as AlgorithmConfig
-from .algorithm import Rows
 from .checks import check_memory_playing
 from .scaling import BufferConfig, VllmConfig, check_backend, check_scale
 from .suggestions import refuse_unknown_keys

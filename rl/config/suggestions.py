@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ...envs import UsageError
-from ..algorithms.registry import ALGORITHMS
+from ..registry import ALGORITHMS
 
 OTHER_NAMES = {
     "model": "model_path model_name model_name_or_path",

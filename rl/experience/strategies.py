@@ -24,8 +24,8 @@ from ...interactions.endings import teaches
 from ...interactions.episode import group_of
 from ...interactions.files import from_record
 from ..algorithms.batch import Batch
-from ..algorithms.registry import register_sample_strategy
 from ..pushes import Push, Pushes
+from ..registry import register_sample_strategy
 from .data import Dataset, parts_of
 
 if TYPE_CHECKING:

@@ -16,10 +16,10 @@ from ...envs import UsageError, require
 from ...envs.pool.ray_host import connected_ray
 from ...envs.support.redaction import concealed, scrub
 from ...envs.tasks.files.decoding import read_text
-from ..algorithms.registry import TRAINERS
 from ..collector import check_sources
 from ..config.files import merged, recorded
 from ..config.settings import TrainConfig
+from ..registry import TRAINERS
 from .folder import FORMAT, make_folder, new_folder
 from .observers import Observer
 

@@ -13,8 +13,8 @@ from training import WORDS, Repeat, chat, lines, weights
 
 from turngym.envs import UsageError
 from turngym.rl import TrainConfig, evaluate
-from turngym.rl.algorithms.registry import ALGORITHMS
 from turngym.rl.config.files import merged
+from turngym.rl.registry import ALGORITHMS
 
 CHATS = [{"messages": chat(word, other), "reward": word == other} for word in WORDS for other in WORDS]
 PAIRS = [{"chosen": chat(word, word), "rejected": chat(word, "again again")} for word in WORDS]

@@ -11,7 +11,7 @@ from turngym.envs import EnvError, UsageError
 from turngym.interactions import read_episodes
 from turngym.rl import register_advantage, register_loss, register_sample_strategy
 from turngym.rl.algorithms import losses
-from turngym.rl.algorithms.registry import ALGORITHMS, SAMPLE_STRATEGIES
+from turngym.rl.registry import ALGORITHMS, SAMPLE_STRATEGIES
 
 CHATS = [{"messages": chat(word, word), "reward": len(word)} for word in WORDS]
 PAIRS = [{"chosen": chat(word, word), "rejected": chat(word, "again again")} for word in WORDS]

@@ -8,8 +8,8 @@ from turngym.interactions import Episode, Turn
 from turngym.rl import AlgorithmConfig, Batch
 from turngym.rl.algorithms import shaping
 from turngym.rl.algorithms.advantages import discounted, following
-from turngym.rl.algorithms.registry import ADVANTAGES
 from turngym.rl.algorithms.shaping import Moments
+from turngym.rl.registry import ADVANTAGES
 
 quick = settings(max_examples=40, deadline=None, derandomize=True, database=None)
 rewards = st.floats(-100, 100, allow_nan=False)

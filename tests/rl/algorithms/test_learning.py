@@ -11,7 +11,7 @@ from training import WORDS, chat
 from turngym.envs import load_object
 from turngym.rl import register_loss
 from turngym.rl.algorithms import losses
-from turngym.rl.algorithms.registry import ALGORITHMS
+from turngym.rl.registry import ALGORITHMS
 
 ROOMS = [f"room{number}" for number in range(7)]
 SHAPE = {"hidden_size": 64, "initializer_range": 0.1}

@@ -13,8 +13,8 @@ from turngym.envs import load_object
 from turngym.interactions import Episode, Turn
 from turngym.rl import AlgorithmConfig, Batch, Prediction
 from turngym.rl.algorithms import losses, shaping
-from turngym.rl.algorithms.registry import ADVANTAGES
 from turngym.rl.learner import heads
+from turngym.rl.registry import ADVANTAGES
 
 ROOT = Path(__file__).parents[3]
 CASES = json.loads((ROOT / "tests/data/reference_values.json").read_text())["cases"]

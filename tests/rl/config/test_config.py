@@ -4,8 +4,8 @@ import pytest
 
 from turngym.envs import UsageError
 from turngym.rl import Algorithm, TrainConfig, Trainer, read_settings, register_algorithm
-from turngym.rl.algorithms.registry import ALGORITHMS
 from turngym.rl.config.files import merged
+from turngym.rl.registry import ALGORITHMS
 from turngym.rl.run.folder import RunFolder
 
 ROOT = Path(__file__).parents[3]

@@ -7,8 +7,8 @@ from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
 from ...agents.settings import Settings
 from ...envs.support.loading import suggestion
-from ..algorithms.records import Algorithm
-from ..algorithms.registry import ADVANTAGES, ALGORITHMS, LOSSES, SAMPLE_STRATEGIES
+from ..registry import ADVANTAGES, ALGORITHMS, LOSSES, SAMPLE_STRATEGIES
+from .records import Algorithm
 
 Estimator = Literal["none", "k1", "k2", "k3", "abs"]
 Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]

@@ -4,8 +4,8 @@ import importlib
 from collections.abc import Callable
 from typing import Any, overload
 
-from ...envs import UsageError
-from ...envs.support.loading import suggestion
+from ..envs import UsageError
+from ..envs.support.loading import suggestion
 
 
 class Registry[Part]:
@@ -45,11 +45,11 @@ class Registry[Part]:
         return part
 
 
-ALGORITHMS: Registry[Any] = Registry("algorithm", ".records")
-ADVANTAGES: Registry[Callable[..., Any]] = Registry("advantage", ".advantages")
-LOSSES: Registry[Callable[..., Any]] = Registry("loss", ".losses")
-SAMPLE_STRATEGIES: Registry[Callable[..., Any]] = Registry("sample strategy", "..experience.strategies")
-TRAINERS: Registry[Callable[..., Any]] = Registry("trainer", "..trainer")
+ALGORITHMS: Registry[Any] = Registry("algorithm", ".algorithms.records")
+ADVANTAGES: Registry[Callable[..., Any]] = Registry("advantage", ".algorithms.advantages")
+LOSSES: Registry[Callable[..., Any]] = Registry("loss", ".algorithms.losses")
+SAMPLE_STRATEGIES: Registry[Callable[..., Any]] = Registry("sample strategy", ".experience.strategies")
+TRAINERS: Registry[Callable[..., Any]] = Registry("trainer", ".trainer")
 
 register_advantage = ADVANTAGES.register
 register_loss = LOSSES.register
