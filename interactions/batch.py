@@ -11,7 +11,7 @@ from torch import Tensor
 from ..agents import TokenSequence
 from . import showing
 from .endings import settled, teaches
-from .episode import Episode, token_rewards
+from .episode import Episode, folded, token_rewards
 
 
 @dataclass
@@ -39,7 +39,7 @@ class InteractionDataProto:
     def _repr_html_(self) -> str:
         rows = [(key, str(list(t.shape)), str(t.dtype).removeprefix("torch.")) for key, t in self.batch.items()]
         episodes = {id(episode): episode for episode in self.no_tensor_batch.get("episodes", ())}.values()
-        return showing.table(f"InteractionDataProto of {len(self)} rows", rows) + showing.folded(list(episodes))
+        return showing.table(f"InteractionDataProto of {len(self)} rows", rows) + folded(list(episodes))
 
     def sequences(self) -> list[TokenSequence]:
         """The rows without their padding."""

@@ -1,14 +1,18 @@
 """An episode: all that happened in one game, and all that is needed to train on it later."""
 
-from collections.abc import Hashable, Iterable
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import compress, count
 from typing import Any, Self
 
 from ..agents import TokenSequence
-from ..envs import Action, End, Message, Stop, ToolCall
+from ..envs import Action, End, Message, Stop, ToolCall, printable, to_json
 from ..envs.support.redaction import scrub
 from . import showing
+
+_END_OF_REASONING = re.compile(r"\A\s*(</think>|<channel\|>|\[/THINK])")
 
 
 @dataclass(slots=True)
@@ -68,13 +72,21 @@ class Episode:
     sequences: list[TokenSequence] = field(default_factory=list)
 
     def __repr__(self) -> str:
-        return f"<{showing.title(self)}>"
+        return f"<{self._title()}>"
 
     def __str__(self) -> str:
-        return showing.as_text(self)
+        return showing.as_text(self._title(), self._rows())
 
     def _repr_html_(self) -> str:
-        return showing.as_html(self)
+        return showing.table(self._title(), self._rows())
+
+    def _title(self) -> str:
+        outcome = "failed" if self.reward is None else f"reward {self.reward:g}"
+        turns = f"{len(self.turns)} turn{'s' * (len(self.turns) != 1)}"
+        return printable(f"Episode {self.id} of {self.env}: {outcome}, {turns}, {self.end}")
+
+    def _rows(self) -> Iterable[tuple[str, str, str]]:
+        return showing.rows(lines_of(self), self.error)
 
     @property
     def failed(self) -> bool:
@@ -123,3 +135,46 @@ def token_rewards(episode: Episode) -> list[list[float]]:
             row, at = last.get(number, (row, at))
             rewards[row][at] += turn.reward
     return rewards
+
+
+def lines_of(episode: Episode) -> list[showing.Line]:
+    """The episode's messages as they are shown, each with the turns that wrote it."""
+    replies = [at for at, message in enumerate(episode.messages) if message.get("role") == "assistant"]
+    written: dict[int, dict[int, Turn]] = defaultdict(dict)
+    for number, turn in enumerate(episode.turns):
+        # Episodes from elsewhere do not say where a reply stands. Theirs are taken to be the last ones.
+        back = len(episode.turns) - number
+        guess = replies[-back] if back <= len(replies) else -1
+        written[guess if turn.message is None else turn.message][number] = turn
+    restarts = {at + 1 for at, turns in written.items() if any(t.info.get("replace_history") for t in turns.values())}
+    return [_line(message, written.get(at, {}), at in restarts) for at, message in enumerate(episode.messages)]
+
+
+def _line(message: Message, numbered: dict[int, Turn], restarts: bool) -> showing.Line:
+    turns, text = list(numbered.values()), str(message.get("content") or "")
+    reasoning = turns[0].reasoning if len(turns) == 1 else ""
+    if reasoning and reasoning in text[: len(reasoning) + 40] and text != turns[0].action:
+        text = _END_OF_REASONING.sub("", text.partition(reasoning)[2]).lstrip()
+    functions = [call.get("function", call) for call in message.get("tool_calls") or ()]
+    notes = [f"bad tool call: {call.error}" for turn in turns for call in turn.tool_calls if call.error]
+    notes += ["cut at the length limit"] * any(turn.stop == "length" for turn in turns)
+    return showing.Line(
+        role=str(message.get("role")),
+        text=text,
+        reasoning=reasoning or str(message.get("reasoning_content") or ""),
+        calls=[f"{function.get('name')}({_as_json(function.get('arguments', {}))})" for function in functions],
+        turns=list(numbered),
+        reward=sum(turn.reward for turn in turns) if turns else None,
+        notes=notes,
+        restarts=restarts,
+    )
+
+
+def _as_json(value: Any) -> str:
+    return value if isinstance(value, str) else to_json(value, ensure_ascii=False)
+
+
+def folded(episodes: Sequence[Episode], most: int = 16) -> str:
+    """HTML for the first few of many episodes, each to be opened with a click."""
+    shown = "".join(showing.folded(episode._title(), episode._rows()) for episode in episodes[:most])
+    return shown + f"<p>and {len(episodes) - most:,} more</p>" * (len(episodes) > most)

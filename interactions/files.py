@@ -113,7 +113,7 @@ def _read_sequence(stored: Any) -> TokenSequence:
     if not {*mask} <= {0, 1} or mask[:1] == [1]:
         raise ValueError("a sequence needs a mask of 0 and 1 that begins with 0")
     if any(at >= then for at, then in pairwise([-1, *(each.at for each in sequence.decisions), len(tokens)])):
-        raise ValueError("a sequence's decisions must lie in order among its tokens")
+        raise ValueError("a sequence's inserts must lie in order among its tokens")
     for entry in stored.get("legal", ()):
         places, legal = _adapter(tuple[list[int], tuple[int, ...]]).validate_python((entry["at"], entry["tokens"]))
         if not all(0 <= at < len(tokens) and tokens[at] in legal for at in places):

@@ -6,15 +6,15 @@ from typing import Any
 
 from ...envs import UsageError
 from .assembly import assemble
-from .run import Run
+from .reader import RunReader
 
 
-def export(runs: Sequence[Run], most: int = 2000) -> str:
+def export(runs: Sequence[RunReader], most: int = 2000) -> str:
     """HTML with every curve, and about `most` episodes of each run: whole groups, spread evenly over its steps."""
     return assemble([run.refresh() | {"curves": run.curves(), "episodes": _sample(run, most)} for run in runs])
 
 
-def _sample(run: Run, most: int) -> list[dict[str, Any]]:
+def _sample(run: RunReader, most: int) -> list[dict[str, Any]]:
     groups, episodes = run.index.groups(), []
     kept = min(len(groups), -(-most * len(groups) // max(1, sum(map(len, groups)))))
     for at in range(kept):

@@ -9,7 +9,7 @@ from pydantic import Field
 from ...envs.http.serving import Answer, HttpServer, Post
 from .assembly import assemble
 from .index import Filter
-from .run import Run
+from .reader import RunReader
 
 TOKEN_ENV = "TURNGYM_VIEW_TOKEN"
 
@@ -23,7 +23,9 @@ class _Query(Filter):
 
 
 class ViewServer(HttpServer):
-    def __init__(self, runs: Sequence[Run], host: str = "127.0.0.1", port: int = 0, token: str | None = None) -> None:
+    def __init__(
+        self, runs: Sequence[RunReader], host: str = "127.0.0.1", port: int = 0, token: str | None = None
+    ) -> None:
         super().__init__(host, port, token, TOKEN_ENV)
         self.page, self._runs = assemble().encode(), {run.name: run for run in runs}
 

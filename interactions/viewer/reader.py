@@ -14,9 +14,8 @@ from ...agents.types import common_length
 from ...envs import UsageError
 from ...envs.support.redaction import hide, scrub
 from ..diagnoses import diagnose
-from ..episode import Episode
+from ..episode import Episode, lines_of
 from ..files import from_record
-from ..showing import transcript
 from ..vocabulary import tokenizer_file
 from .index import FILE, Filter, Index, Progress
 
@@ -24,7 +23,7 @@ _LOGS = {"metrics.jsonl": "", "evaluations.jsonl": "eval/"}
 _PREVIEW = 160
 
 
-class Run:
+class RunReader:
     """A run's folder, a folder of episode files, or one such file."""
 
     def __init__(self, path: Path, name: str) -> None:
@@ -73,7 +72,7 @@ class Run:
     def episode(self, file: str, line: int) -> dict[str, Any]:
         episode = self._episode(file, line)
         return _row(episode, file, line) | {
-            "lines": list(map(vars, transcript(episode))),
+            "lines": list(map(vars, lines_of(episode))),
             "infos": [turn.info for turn in episode.turns],
             "error": episode.error,
             "details": {
@@ -132,13 +131,15 @@ class Run:
         return [record for record in records if isinstance(record, dict)]
 
 
-def open_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Run]:
+def open_runs(paths: Iterable[str | os.PathLike[str]]) -> list[RunReader]:
     """The runs, each named by as little of its path as tells them apart."""
     found = list(dict.fromkeys(Path(path).expanduser().resolve() for path in paths))
     if not found:
         raise UsageError("name a run's folder, as in: turngym view runs/NAME")
     distinct = len({path.name for path in found}) == len(found)
-    return [Run(path, path.name if distinct else os.path.relpath(path, os.path.commonpath(found))) for path in found]
+    return [
+        RunReader(path, path.name if distinct else os.path.relpath(path, os.path.commonpath(found))) for path in found
+    ]
 
 
 def _parse(line: bytes) -> Any:
