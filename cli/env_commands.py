@@ -14,10 +14,10 @@ from ..envs.checker import check_env
 from ..envs.http.remote import TOKEN_ENV
 from ..envs.server import EnvServer
 from ..envs.support.redaction import concealed
-from ..rl.collector import Collector
 from ..rl.config.files import merged, read_settings, refuse_recorded_objects
+from ..rl.config.saved import is_run
 from ..rl.config.settings import RolloutConfig
-from ..rl.run.saved import is_run
+from ..rl.experience.collector import Collector
 from .display import say
 from .flags import Values, typed
 

@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any
 from ..agents.remote.api import is_api
 from ..envs import EnvError, name_of
 from ..interactions import Summary
-from ..rl.collector import Collector, agent_for, check_sources
 from ..rl.config.files import merged, read_settings, refuse_recorded_objects, without_training
+from ..rl.config.saved import is_run, numbered, step_of
 from ..rl.config.settings import RolloutConfig, TrainConfig
 from ..rl.evaluation import Evaluator, evaluator_for, load_policy
+from ..rl.experience.collector import Collector, agent_for, check_sources
 from ..rl.registry import TRAINERS
 from ..rl.run.folder import EVALUATIONS, RunFolder, append_line, fresh_folder, new_folder, require_unused
 from ..rl.run.observers import Printer, by_variant, headline
-from ..rl.run.saved import is_run, numbered, step_of
 from .display import counted, say, show_endings, show_game, show_typical_game
 from .flags import Values
 from .panel import Terminal

@@ -25,7 +25,7 @@ def sweep(
     gpus
         For each trial: one if there are any.
     """
-    from ..rl.run.sweeps import sweep
+    from ..rl.sweeps import sweep
 
     settings = read_settings(config) | ({"output_dir": output_dir} if output_dir else {})
     refuse_recorded_objects(settings)

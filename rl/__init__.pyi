@@ -16,6 +16,6 @@ from .registry import register_loss as register_loss
 from .registry import register_sample_strategy as register_sample_strategy
 from .registry import register_trainer as register_trainer
 from .run.observers import Observer as Observer
-from .run.sweeps import sweep as sweep
+from .sweeps import sweep as sweep
 from .train_function import train as train
 from .trainer import Trainer as Trainer

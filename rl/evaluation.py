@@ -15,9 +15,9 @@ from ..envs import UsageError
 from ..envs.tasks.identity import task_identity
 from ..interactions import Episode, InteractionConfig, Summary
 from ..interactions.summary import Tally
-from .collector import Collector, TextFunction, agent_for, call_with_text, output_of
 from .config.files import merged, refuse_recorded_objects, without_training
 from .config.settings import RolloutConfig, TrainConfig
+from .experience.collector import Collector, TextFunction, agent_for, call_with_text, output_of
 from .intervals import pass_at_k, reward_interval, success_interval
 from .run.folder import fresh_folder, require_unused
 

@@ -13,11 +13,11 @@ from safetensors.torch import load_file
 from ..envs import UsageError, name_of
 from ..interactions import Episode, Summary
 from ..interactions.episode import in_order
-from .collector import Collector, TextFunction, agent_for
 from .config.scaling import check_scale
 from .config.settings import TrainConfig
 from .evaluation import evaluate
 from .experience.buffers import Patience, weights_file
+from .experience.collector import Collector, TextFunction, agent_for
 from .experience.weight_sync import Actor, Served
 from .learner.copies import ModelCopier
 from .learner.weights import prepare

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..envs import UsageError
-from .collector import TextFunction
 from .config.settings import TrainConfig
+from .experience.collector import TextFunction
 from .registry import TRAINERS
 from .trainer import Trainer
 

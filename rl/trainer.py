@@ -16,9 +16,10 @@ from ..envs import EnvError, UsageError, name_of
 from ..interactions import Episode, InteractionConfig, Summary
 from .algorithms import shaping
 from .algorithms.batch import Batch
-from .collector import Collector, TextFunction, agent_for
+from .config.saved import FORMAT, read_json, step_of
 from .config.settings import AlgorithmConfig, TrainConfig
 from .evaluation import Evaluator
+from .experience.collector import Collector, TextFunction, agent_for
 from .experience.sources import rounds_for
 from .learner.learner import Learner
 from .learner.optimizer import learning_rate
@@ -29,7 +30,6 @@ from .run.folder import EVALUATIONS, KEEP, METRICS, STATE, atomic_folder
 from .run.interrupts import Interrupts
 from .run.metrics import log_advantages, play_stats, policy_stats
 from .run.observers import Observer, Printer
-from .run.saved import FORMAT, read_json, step_of
 from .run.trackers import TRACKERS
 
 Stats = dict[str, float]

@@ -19,9 +19,8 @@ from unittest import mock
 import tomli_w
 
 from turngym.cli.main import app, main
-from turngym.rl import RolloutConfig, TrainConfig
+from turngym.rl import RolloutConfig, TrainConfig, sweeps
 from turngym.rl.config.files import merged, read_settings
-from turngym.rl.run import sweeps
 
 ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -18,7 +18,7 @@ from ...envs.tasks.files.decoding import read_text
 from ...envs.tasks.files.reading import as_given
 from ...interactions.config import Settings
 from ..registry import ALGORITHMS
-from ..run.saved import is_run, with_trained_model
+from .saved import is_run, with_trained_model
 from .settings import AlgorithmConfig, RolloutConfig, TrainConfig
 
 _PATH_KEYS = {"model", "tokenizer", "env", "tasks", "reward", "group_reward", "data", "sft_warmup_dataset", "plugins"}

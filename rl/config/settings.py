@@ -28,8 +28,8 @@ from ...envs.support.variables import require_secrets
 from ...interactions.config import InteractionConfig, Settings
 from ..algorithms.config import AlgorithmConfig as AlgorithmConfig
 from ..algorithms.config import Rows
-from ..run.saved import is_adapter, is_run, trained_weights
 from .checks import check_memory_playing
+from .saved import is_adapter, is_run, trained_weights
 from .scaling import BufferConfig, VllmConfig, check_backend, check_scale
 from .suggestions import refuse_unknown_keys
 

@@ -24,9 +24,9 @@ from ...interactions.endings import teaches
 from ...interactions.episode import group_of
 from ...interactions.files import from_record
 from ..algorithms.batch import Batch
-from ..pushes import Push, Pushes
 from ..registry import register_sample_strategy
 from .data import Dataset, parts_of
+from .pushes import Push, Pushes
 
 if TYPE_CHECKING:
     from ..trainer import Trainer

@@ -21,12 +21,12 @@ from ...agents.remote.vllm_server import OwnServer, Server
 from ...agents.token_agent import TokenAgent
 from ...envs import UsageError
 from ...envs.support.variables import with_variables
-from ..collector import agent_for
+from ..config.saved import is_adapter
 from ..config.settings import RolloutConfig
 from ..learner.copies import ModelCopier, rebuilt
 from ..learner.scoring import Scorer
 from ..run.folder import make_folder
-from ..run.saved import is_adapter
+from .collector import agent_for
 
 Install = Callable[[], None]
 

@@ -14,8 +14,8 @@ from ...agents.model.adapters import read_tensors, seeded, with_lora
 from ...agents.model.hardware import free_memory, pick_device, pick_dtype
 from ...agents.model.opening import end_ids, model_kind, open_whole
 from ...envs import UsageError
+from ..config.saved import is_adapter
 from ..config.settings import TrainConfig
-from ..run.saved import is_adapter
 from .copies import rebuilt
 from .frozen_blocks import blocks_of
 from .heads import Heads, heads_for

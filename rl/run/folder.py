@@ -21,9 +21,9 @@ import tomli_w
 
 from ...envs import UsageError
 from ..config.files import recorded
+from ..config.saved import FORMAT, checkpoints_in, numbered, record_of, step_of
 from ..config.settings import TrainConfig
 from .identity import difference, identity_of
-from .saved import FORMAT, checkpoints_in, numbered, record_of, step_of
 
 STATE = "state.json"
 OPTIMIZER = "optimizer.safetensors"

@@ -8,7 +8,7 @@ from typing import Any
 from ...envs import UsageError
 from ...envs.tasks.holdout import Split, TaskSet, divide, divide_by_place, new_split, recovered_split
 from ...interactions import read_episodes
-from .saved import checkpoints_in, is_run, numbered, record_of
+from ..config.saved import checkpoints_in, is_run, numbered, record_of
 
 
 def split_tasks(sets: Sequence[TaskSet], run: Any, model: Any, trains: bool) -> Split | None:

@@ -15,7 +15,7 @@ from turngym.envs import UsageError, one_turn
 from turngym.envs.tasks.identity import task_identity
 from turngym.interactions import InteractionConfig, InteractionManager, read_episodes
 from turngym.rl import RolloutConfig, TrainConfig, evaluate
-from turngym.rl.collector import Collector
+from turngym.rl.experience.collector import Collector
 
 AGENT = ScriptedAgent(["1"])
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..envs import to_json
-from ..interactions import Episode
-from ..interactions.files import to_line
-from .run.folder import write_whole
+from ...envs import to_json
+from ...interactions import Episode
+from ...interactions.files import to_line
+from ..run.folder import write_whole
 
 _FILE = "buffer/pushed.jsonl"
 

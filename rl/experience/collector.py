@@ -1,4 +1,4 @@
-"""From settings to episodes: what `train`, `rollout` and `eval` share. A `Collector` is built before any model loads."""
+"""From settings to episodes: what `train`, `rollout` and `eval` share. A `Collector` is built before a model loads."""
 
 import contextlib
 import copy
@@ -8,19 +8,19 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from ..agents.remote.api import ApiAgent, is_api
-from ..envs import EnvPool, TaskEnv, UsageError, load_object, load_tasks, one_turn
-from ..envs.mixture import shared_columns, task_sets
-from ..envs.support.signatures import signature_of
-from ..envs.tasks.files.columns import Columns, prompt_keys
-from ..envs.tasks.holdout import TaskSet
-from ..interactions import Episode, EpisodeWriter, InteractionConfig, InteractionManager
-from ..interactions.episode import in_order
-from ..interactions.files import step_file
-from ..interactions.vocabulary import keep_tokenizer
-from .config.files import merged
-from .config.settings import RolloutConfig, TrainConfig
-from .run.splits import split_tasks
+from ...agents.remote.api import ApiAgent, is_api
+from ...envs import EnvPool, TaskEnv, UsageError, load_object, load_tasks, one_turn
+from ...envs.mixture import shared_columns, task_sets
+from ...envs.support.signatures import signature_of
+from ...envs.tasks.files.columns import Columns, prompt_keys
+from ...envs.tasks.holdout import TaskSet
+from ...interactions import Episode, EpisodeWriter, InteractionConfig, InteractionManager
+from ...interactions.episode import in_order
+from ...interactions.files import step_file
+from ...interactions.vocabulary import keep_tokenizer
+from ..config.files import merged
+from ..config.settings import RolloutConfig, TrainConfig
+from ..run.splits import split_tasks
 
 TextFunction = Callable[..., Any]
 """trlX's `reward_fn` or `metric_fn`: called with `samples`, `prompts`, `outputs` and the tasks' other columns."""
@@ -188,12 +188,12 @@ def agent_for(config: RolloutConfig, trainable: bool = False, local: bool = Fals
             config.extra_body,
         )
     if config.backend == "vllm" and not local:
-        from .experience.weight_sync import served_agent
+        from .weight_sync import served_agent
 
         return served_agent(config)
     if hasattr(config.model, "reply") and not config.memory:
         return config.model
-    from ..agents import load_agent
+    from ...agents import load_agent
 
     return load_agent(
         config.model,

@@ -11,17 +11,17 @@ from typing import Any, Literal
 import tomli_w
 from pydantic import Field, ValidationError
 
-from ...agents.settings import Settings, explained
-from ...envs import UsageError, require
-from ...envs.pool.ray_host import connected_ray
-from ...envs.support.redaction import concealed, scrub
-from ...envs.tasks.files.decoding import read_text
-from ..collector import check_sources
-from ..config.files import merged, recorded
-from ..config.settings import TrainConfig
-from ..registry import TRAINERS
-from .folder import FORMAT, make_folder, new_folder
-from .observers import Observer
+from ..agents.settings import Settings, explained
+from ..envs import UsageError, require
+from ..envs.pool.ray_host import connected_ray
+from ..envs.support.redaction import concealed, scrub
+from ..envs.tasks.files.decoding import read_text
+from .config.files import merged, recorded
+from .config.settings import TrainConfig
+from .experience.collector import check_sources
+from .registry import TRAINERS
+from .run.folder import FORMAT, make_folder, new_folder
+from .run.observers import Observer
 
 _RANGES = ("uniform", "loguniform", "randn", "randint", "lograndint")
 _STRATEGIES = ("choice", "grid", "grid_search", *_RANGES, *(f"q{name}" for name in _RANGES))
