@@ -9,6 +9,7 @@ import importlib.metadata
 import importlib.util
 import logging
 import os
+import re
 import shlex
 import sys
 import threading
@@ -115,7 +116,12 @@ def name_of(thing: Any) -> str:
     if isinstance(thing, functools.partial):
         return name_of(thing.func)
     named = thing if hasattr(thing, "__qualname__") else type(thing)
-    return f"{named.__module__}:{named.__qualname__}"
+    return public_names(f"{named.__module__}:{named.__qualname__}")
+
+
+def public_names(text: str) -> str:
+    """`text` with turngym's own objects named by their package, as in `turngym.envs:ToolEnv`. Modules may move."""
+    return re.sub(r"(?<![\w./])(turngym\.\w+)(\.\w+)+:", r"\1:", text)
 
 
 def check_arguments(function: Callable[..., Any], arguments: Mapping[str, Any], what: str, positional: int = 0) -> None:
