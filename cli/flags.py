@@ -11,27 +11,26 @@ from typing import Annotated, Any, Literal
 from cyclopts import Group, Parameter
 from pydantic.fields import FieldInfo
 
+from ..agents.settings import Settings, keys_with, options, sections
 from ..envs import UsageError
-from ..interactions.config import Settings
 from ..rl.config.files import merged, read_settings
-from ..rl.config.settings import TrainConfig, options, sections
+from ..rl.config.settings import TrainConfig
 from ..rl.config.suggestions import near_settings, question
 
 Values = dict[str, Any]
 
-_NOT_OFFERED = {"interaction.output_dir"}
-_ALIASES = {"algorithm.name": "--algorithm", "optimizer.lr": "--lr"}
+_FLAGS, _NAMED = keys_with("flag", TrainConfig), keys_with("named", TrainConfig)
 _HELP = "A TOML file of settings, or a run's folder. Flags override it."
 
 
 def with_flags(cls: type[Settings], command: Callable[[Values, Values], None]) -> Callable[..., None]:
     """`command(file's settings, flags' settings)` as a function that takes a file, and a flag for each option."""
-    fields = {name: field for name, field in options(cls) if name not in _NOT_OFFERED}
+    fields = {name: field for name, field in options(cls) if _FLAGS.get(name, True)}
 
     def run(*config: str, **flags: Any) -> None:
         """`config` is all that cyclopts did not recognise: the file, keys of free-form tables, and mistakes."""
         given = {name.replace("__", "."): value for name, value in flags.items()}
-        files, keys = _other_words(config, fields)
+        files, keys = _other_words(config, cls)
         pairs = [(name, _value(name, fields[name], value)) for name, value in given.items()] + keys
         changes = reduce(merged, (_nested(name, value) for name, value in pairs), {})
         command(read_settings(files[0]) if files else {}, changes)
@@ -56,7 +55,7 @@ def _flag(name: str, field: FieldInfo, group: Group) -> inspect.Parameter:
     usage = f" Give a key of it as {_spelled(name)}.KEY VALUE." if _is_table(name, field) else ""
     parameter = Parameter(
         name=_spelled(name),
-        alias=_ALIASES.get(name),
+        alias=_FLAGS.get(name),
         help=f"{field.description}{usage}" + (f" [default: {default}]" if default else ""),
         group=group,
         show_default=False,
@@ -79,17 +78,17 @@ def _value(name: str, field: FieldInfo, value: Any) -> Any:
     return value
 
 
-def _other_words(given: Iterable[str], fields: dict[str, FieldInfo]) -> tuple[list[str], list[tuple[str, Any]]]:
+def _other_words(given: Iterable[str], cls: type[Settings]) -> tuple[list[str], list[tuple[str, Any]]]:
     """The settings file, if there is one; and the dotted name and the value of each key of a free-form table."""
     files, keys, words = [], [], iter(given)
-    tables = tuple(f"{name}." for name, field in fields.items() if _is_table(name, field))
+    tables = tuple(f"{name}." for name, field in options(cls) if _is_table(name, field))
     for word in words:
         flag, equals, value = word.partition("=")
         name = flag.lstrip("-").replace("-", "_")
         if not word.startswith("-"):
             files.append(word)
         elif not name.startswith(tables):
-            raise UsageError(_unknown(flag, name, fields))
+            raise UsageError(_unknown(flag, name, cls))
         elif not equals and (value := next(words, "--")).startswith("--"):
             raise UsageError(f"{flag} needs a value")
         else:
@@ -106,18 +105,21 @@ def _other_words(given: Iterable[str], fields: dict[str, FieldInfo]) -> tuple[li
     return files, keys
 
 
-def _unknown(flag: str, name: str, fields: dict[str, FieldInfo]) -> str:
+def _unknown(flag: str, name: str, cls: type[Settings]) -> str:
     if name.startswith("resume"):
         return f"there is no {flag}: `turngym train RUN` resumes a run, as does the same command with its --output-dir"
     if name in dict(options(TrainConfig)):
         return f"{flag} is not an option of this command"
-    of_section = [each for each in fields if each.startswith(f"{name}.")]
-    return f"unknown option {flag}{question([*map(_spelled, of_section[:1] or near_settings(name, fields))])}"
+    # A section has no flag, so the first of its keys stands for it.
+    known = [each for each, _ in options(cls) if _FLAGS.get(each, True)]
+    near = [name] if name in sections(cls) else near_settings(name, cls)
+    meant = [key for each in near for key in [key for key in known if f"{key}.".startswith(f"{each}.")][:1]]
+    return f"unknown option {flag}{question([*map(_spelled, meant)])}"
 
 
 def _is_table(name: str, field: FieldInfo) -> bool:
     """Whether the option holds keys that no config class declares."""
-    return name == "reward" or typing.get_origin(field.annotation) is dict
+    return name in _NAMED or typing.get_origin(field.annotation) is dict
 
 
 def _nested(name: str, value: Any) -> Values:
@@ -159,7 +161,7 @@ def reference() -> str:
             "|-|-|-|",
         ]
         for name, field in options(TrainConfig):
-            if name.rpartition(".")[0] == table and name not in _NOT_OFFERED:
+            if name.rpartition(".")[0] == table and _FLAGS.get(name, True):
                 choices = typing.get_args(field.annotation) if typing.get_origin(field.annotation) is Literal else ()
                 meaning = f"{field.description}" + (f" One of {', '.join(choices)}." if choices else "")
                 lines.append(f"|`{name.rpartition('.')[2]}`|{_default(field)}|{' '.join(meaning.split())}|")

@@ -13,7 +13,6 @@ from safetensors.torch import load_file
 from ..envs import UsageError, name_of
 from ..interactions import Episode, Summary
 from ..interactions.episode import in_order
-from .config.scaling import check_scale
 from .config.settings import TrainConfig
 from .evaluation import evaluate
 from .experience.buffers import Patience, weights_file
@@ -35,7 +34,8 @@ def explore(
     """
     from .experience.database import Database
 
-    check_scale(config := config.model_copy(update={"mode": "explore"}))
+    config = config.model_copy(update={"mode": "explore"})
+    config.check()
     collector = Collector(config, reward_fn)
     collector.require_game()
     collector.split_off()

@@ -16,8 +16,9 @@ from ..envs import EnvError, UsageError, name_of
 from ..interactions import Episode, InteractionConfig, Summary
 from .algorithms import shaping
 from .algorithms.batch import Batch
+from .algorithms.config import AlgorithmConfig
 from .config.saved import FORMAT, read_json, step_of
-from .config.settings import AlgorithmConfig, TrainConfig
+from .config.settings import TrainConfig
 from .evaluation import Evaluator
 from .experience.collector import Collector, TextFunction, agent_for
 from .experience.sources import rounds_for

@@ -15,9 +15,9 @@ import pytest
 import tiny
 from manual import MODEL, ROOT
 
+from turngym.agents.settings import options, sections
 from turngym.cli.main import app, main
 from turngym.rl import TrainConfig, registry
-from turngym.rl.config.settings import options, sections
 
 PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
 ROWS = [{"prompt": f"{n} + 1", "question": f"{n} + 1", "answer": str(n + 1), "text": "A fact."} for n in range(20)]

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from ...envs import UsageError
-from ..settings import Settings
+from ..settings import Settings, option
 
 FORMAT = 1
 RECORD = "memory.json"
@@ -22,27 +22,27 @@ class MemoryConfig(Settings):
     """The part that learns. Its actions are sampled, and the other part's are greedy."""
     trigger: bool = False
     """Let a trigger decide at each insertion point, instead of always inserting. Training it turns it on."""
-    weights: Path | None = None
+    weights: Path | None = option(None, path="any")
     """The folder of a saved memory to start from, unless `model` is one."""
-    prompt_latents_len: int = Field(default=8, ge=1, le=256)
+    prompt_latents_len: int = option(8, ge=1, le=256)
     """Latents inserted before a reply."""
-    inference_latents_len: int = Field(default=8, ge=1, le=256)
+    inference_latents_len: int = option(8, ge=1, le=256)
     """Latents inserted inside a reply, after a delimiter."""
-    max_inference_aug_num: int = Field(default=5, ge=0)
+    max_inference_aug_num: int = option(5, ge=0)
     """Most insertions inside one reply."""
-    max_prompt_aug_num: int | None = Field(default=None, ge=1)
+    max_prompt_aug_num: int | None = option(None, ge=1)
     """Most turns of an episode that are learned from, picked at random; all if unset. Every turn gets its latents."""
-    delimiters: list[Annotated[str, Field(min_length=1)]] = Field(default=[",", ".", "\n"])
+    delimiters: list[Annotated[str, Field(min_length=1)]] = option([",", ".", "\n"])
     """An insertion point follows each token of a reply that ends in one of these."""
-    weaver_model: Any = None
+    weaver_model: Any = option(None, path="any")
     """A hub name or a folder, if the weaver is not built on the reasoner's weights."""
-    trigger_model: Any = None
+    trigger_model: Any = option(None, path="any")
     """The same for the trigger. It must have the reasoner's vocabulary."""
-    r: int = Field(default=16, ge=1)
+    r: int = option(16, ge=1)
     """Rank of the weaver's and the trigger's LoRA."""
-    alpha: int = Field(default=32, ge=1)
+    alpha: int = option(32, ge=1)
     """Their output is scaled by alpha / r."""
-    target_modules: list[str] = Field(default=[])
+    target_modules: list[str] = option([])
     """Layers to adapt. If empty, q_proj and v_proj, or every linear layer in a model without them."""
 
     @model_validator(mode="after")

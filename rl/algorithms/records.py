@@ -2,13 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-from ..config.checks import check_algorithm
 from ..registry import ALGORITHMS
-
-if TYPE_CHECKING:
-    from ..config.settings import TrainConfig
 
 
 @dataclass(frozen=True)
@@ -32,33 +28,18 @@ class Algorithm:
         return self.heads == "value"
 
     @property
-    def use_reference(self) -> bool:
-        """Whether it keeps a reference model by default. A KL term gives any algorithm one."""
-        kl_terms = (self.defaults.get(key, "none") for key in ("kl_loss_fn", "kl_penalty_fn"))
-        return self.schema == "dpo" or any(term != "none" for term in kl_terms)
-
-    @property
-    def use_advantage(self) -> bool:
-        return self.advantage != "none"
-
-    @property
     def can_balance_batch(self) -> bool:
         """Whether rows may be reordered singly. Those of a preference pair stay together."""
         return self.schema != "dpo"
-
-    @property
-    def use_rollout(self) -> bool:
-        """Whether a batch holds rollouts beside rows of `data`."""
-        return self.sample_strategy == "mix"
 
     def default_config(self) -> dict[str, Any]:
         """The [algorithm] section that this record stands for. The user's values win."""
         parts = {"advantage": self.advantage, "loss": self.loss, "sample_strategy": self.sample_strategy}
         return {**parts, **self.defaults}
 
-    def check_config(self, config: TrainConfig) -> None:
-        """Raise `UsageError` for settings under which this algorithm would learn nothing, or something else."""
-        check_algorithm(config)
+    def check_config(self, config: Any) -> None:
+        """Raise `UsageError` for a `TrainConfig` under which this algorithm would learn nothing, or something else."""
+        config.check_algorithm()
 
 
 def register_algorithm(algorithm: Algorithm) -> Algorithm:
@@ -80,7 +61,7 @@ _GSPO = {"clip_range_low": 3e-4, "clip_range_high": 4e-4, "loss_agg_mode": "seq-
 _DPO = {"beta": 0.1, "kl_loss_fn": "k2", "loss_agg_mode": "seq-mean-token-mean"}
 _ILQL = {"tau": 0.7, "gamma": 0.99}
 
-for _algorithm in (
+BUILT_IN = (
     Algorithm("grpo", "grpo"),
     Algorithm("ppo", "gae", heads="value", groups=128, group_size=1, defaults=_PPO),
     Algorithm("rloo", "rloo"),
@@ -97,6 +78,7 @@ for _algorithm in (
     Algorithm("sft", loss="sft", sample_strategy="default", schema="sft", group_size=1),
     Algorithm("dpo", loss="dpo", sample_strategy="dpo", schema="dpo", group_size=2, defaults=_DPO),
     Algorithm("ilql", "none", "ilql", "default", "ilql", "scored", groups=128, group_size=1, defaults=_ILQL),
-):
+)
+for _algorithm in BUILT_IN:
     register_algorithm(_algorithm)
 ALGORITHMS.add("reinforceplusplus", ALGORITHMS["reinforce++"])

@@ -8,24 +8,26 @@ import hashlib
 import json
 import os
 import tomllib
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import Any
 
+from ...agents.settings import Settings, keys_with
 from ...envs import UsageError, name_of, plain_json
 from ...envs.support.redaction import ROW_KEYS, concealed
 from ...envs.tasks.files.decoding import read_text
 from ...envs.tasks.files.reading import as_given
-from ...interactions.config import Settings
+from ..algorithms.config import AlgorithmConfig
 from ..registry import ALGORITHMS
 from .saved import is_run, with_trained_model
-from .settings import AlgorithmConfig, RolloutConfig, TrainConfig
+from .settings import RolloutConfig, TrainConfig
 
-_PATH_KEYS = {"model", "tokenizer", "env", "tasks", "reward", "group_reward", "data", "sft_warmup_dataset", "plugins"}
-_PATH_KEYS |= {"eval_tasks", "weights", "weaver_model", "trigger_model", "source"}
+_PATH_KEYS = {name.rpartition(".")[2]: kind for name, kind in keys_with("path", TrainConfig).items()}
+_PATH_KEYS |= dict.fromkeys(ROW_KEYS, "any")
+"""By their last names, since the members of a mixture and the table of a reward have these keys too."""
 _CODE_KEYS = {"reward", "tools", "name", "opponent", "describe", "parse"}
 """Where `file.py:name` is code to load, in `env_args` too."""
-_NAMED_TABLES = {"algorithm", "reward"}
+_NAMED_TABLES = {"algorithm", *keys_with("named", TrainConfig)}
 """Where a bare name is short for a table that holds only that `name`."""
 _OBJECT = "<Python object> "
 
@@ -122,7 +124,7 @@ def _spelled(value: Any) -> Any:
     return name_of(value) if isinstance(plain, str) else plain
 
 
-def _with_paths(value: Any, locate: Callable[[str], Path], key: str = "", paths: Set[str] = _PATH_KEYS) -> Any:
+def _with_paths(value: Any, locate: Callable[[str], Path], key: str = "", paths: Container[str] = _PATH_KEYS) -> Any:
     """`value` with each name of a file or folder replaced by its location, if something is there."""
     if isinstance(value, dict):
         paths = set() if key.endswith(("_args", "_kwargs")) else paths  # There, any key may be the user's own.
@@ -133,7 +135,7 @@ def _with_paths(value: Any, locate: Callable[[str], Path], key: str = "", paths:
         file, colon, name = value.partition(".py:")
         location = locate(file + colon[:3])
         # A bare word is a name, such as a gymnasium id or a kind of reward, unless the key can hold a folder.
-        is_path = location.suffix == ".py" or key not in ("env", "reward", "group_reward", "plugins")
+        is_path = location.suffix == ".py" or _PATH_KEYS.get(key) != "code"
         if is_path and os.path.exists(location):
             return str(location) + colon[3:] + name
     return value

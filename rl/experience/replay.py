@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ...interactions import Episode
 from ...interactions.files import from_record, to_line
-from ..config.scaling import BufferConfig
+from ..config.sections import BufferConfig
 
 _FILE = "buffer/replay.jsonl"
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ...agents.model.adapters import read_tensors, seeded
-from ..config.settings import AlgorithmConfig
+from ..algorithms.config import AlgorithmConfig
 
 FILE = "heads.safetensors"
 _CHUNK = 2**24

@@ -20,8 +20,9 @@ from ...agents import ModelAgent
 from ...agents.model.opening import without_progress_bars
 from ...envs import UsageError
 from ..algorithms.batch import Batch, Prediction, spread
+from ..algorithms.config import AlgorithmConfig
 from ..algorithms.losses import needed, objective
-from ..config.settings import AlgorithmConfig, TrainConfig
+from ..config.settings import TrainConfig
 from ..run.folder import OPTIMIZER
 from .heads import heads_for
 from .placement import Placement, Replicated

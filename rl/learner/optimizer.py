@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from ..config.settings import OptimizerConfig
+from ..config.sections import OptimizerConfig
 
 
 class Optimizer:

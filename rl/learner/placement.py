@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from ...agents import TokenSequence
 from ..algorithms.batch import Batch
-from ..config.settings import OptimizerConfig
+from ..config.sections import OptimizerConfig
 from .copies import ModelCopier
 from .optimizer import Optimizer
 from .ranks import Ranks

@@ -19,7 +19,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from ...agents import ModelAgent, TokenSequence
 from ...agents.model.view import unwrap
 from ...envs import UsageError
-from ..config.settings import OptimizerConfig
+from ..config.sections import OptimizerConfig
 from ..run.folder import OPTIMIZER
 from .copies import ModelCopier, rebuilt
 from .optimizer import Optimizer

@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ...agents.settings import options
 from ...envs import UsageError
 from ...envs.support.redaction import concealed
 from ...envs.support.variables import with_variables
 from ..config.files import flattened
-from ..config.settings import TrainConfig, options
+from ..config.settings import TrainConfig
 
 FREE_KEYS = {
     *("steps", "eval_interval", "save_interval", "keep_checkpoints", "output_dir", "device", "token_budget"),

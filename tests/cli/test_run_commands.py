@@ -16,8 +16,6 @@ from turngym.cli.main import main
 from turngym.envs import UsageError
 from turngym.interactions import read_episodes
 from turngym.rl import TrainConfig, evaluate, read_settings
-from turngym.rl.config.settings import options
-from turngym.rl.config.suggestions import OTHER_NAMES
 
 ROOT = Path(__file__).parents[2]
 GAMES = """
@@ -285,7 +283,6 @@ def test_a_key_from_another_section_or_library_is_pointed_to_its_setting(setting
         TrainConfig(model="m", **settings)
     with pytest.raises(UsageError, match="belongs at the top level"):
         TrainConfig(model="m", optimizer={"seed": 1})
-    assert OTHER_NAMES.keys() <= dict(options(TrainConfig)).keys()
 
 
 def test_help_and_mistakes_in_settings_load_no_torch():

@@ -3,7 +3,7 @@ import torch
 import training
 
 from turngym.rl import register_loss
-from turngym.rl.config.settings import OptimizerConfig
+from turngym.rl.config.sections import OptimizerConfig
 from turngym.rl.learner.optimizer import Optimizer, learning_rate
 
 
