@@ -19,94 +19,64 @@ ROW_KEYS = frozenset({"tasks", "eval_tasks", "data", "sft_warmup_dataset"})
 """The settings that hold rows. A column of those is data, whatever its name."""
 VARIABLE = re.compile(r"\$\{env:(\w+)\}")
 
+_DUMMY = r"not[ _-](?:needed|used|required|set)"
 _STAND_IN = re.compile(
-    rf"[$*.]*|{re.escape(HIDDEN)}|{re.escape(WITHHELD)}|<.*>|(?i:empty|none|dummy|unused|your[_-][a-z_-]+)"
-    r"|[A-Z_]{0,40}(?:KEY|TOKEN|PASSWORD)"
+    rf"[$*.]*|{re.escape(HIDDEN)}|{re.escape(WITHHELD)}|<.*>|[A-Z_]{{0,40}}(?:KEY|TOKEN|PASSWORD)|PASS"
+    rf"|(?i:empty|none|dummy|unused|placeholder|your[_-][a-z_-]+|{_DUMMY}|true|false|yes|no)"
+    r"|(?:\w+\.)*(?:password|api_key|environ|getenv)|is|must|to|and|or|for|with|followed|flag|option|required"
 )
-"""What stands where a secret would, as in a prompt that explains an API."""
+"""What stands where a secret would: a dummy, a switch, a name in code, or the next word of a sentence."""
 _MOST_ITEMS, _MOST_LEVELS = 1000, 16
 _ALWAYS = (
     r"(?:pass(?:word|wd|phrase)|api[_-]?keys?|(?:access|secret|private|subscription)[_-]?key|authorization"
-    r"|(?:access|auth|api|bearer|refresh|hf)[_-]?token|(?:client|api|app)[_-]?secret)"
+    r"|(?:access|auth|api|bearer|refresh|hf)[_-]?token|(?:client|api|app)[_-]?secret|(?<=;)pwd)"
 )
 """Endings of names that hold a secret whatever its value."""
 _OFTEN = r"(?:key|token|secret|auth|credentials?|cookie|signature|(?<![a-z])(?:sig|pass|pat)|(?<=[_-])pwd)"
 """Those that as often name something else, such as `answer_key`, `pad_token` or a game's `secret`."""
 _IS_ALWAYS, _IS_OFTEN = (re.compile(rf"{endings}\Z", re.IGNORECASE) for endings in (_ALWAYS, _OFTEN))
 _VALUE = r"""[^\s"'`&,;<>(){}\[\]]"""
+_COLUMN = r"(?-i:[a-z]{1,12}\d{0,4}[a-z]?(?:_[a-z]{1,12}\d{0,4}[a-z]?)+)"
+"""A name such as `gsm8k_answer`, which is what many a `key` holds."""
+_PORT = r"\d*(?:/|[?,]\w+[=:])"
 _FORMS = [
     re.compile(form, re.IGNORECASE)
     for form in (
-        r"""://[^\s/:"']{0,256}:(?P<secret>[^\s/"']{1,1024})@""",
+        rf"""://[^\s/:"'\[]{{0,256}}:(?!{_PORT})(?P<secret>[^\s"'][^\s"'@]{{0,256}}(?:@[^\s/"']{{0,256}})?)@(?!sha256:)""",
         r"""://(?P<secret>[^\s/:@"']{16,1024})@""",
-        rf"[?&][\w-]{{0,40}}{_OFTEN}=(?P<secret>{_VALUE}{{8,}})",
+        rf"[?&][\w-]{{0,40}}(?:{_OFTEN}|appid)=(?!{_COLUMN}(?!{_VALUE}))(?P<secret>{_VALUE}{{8,}})",
         rf"""(?<!\S)--(?:[\w.-]{{0,40}}[_.-])?{_ALWAYS}(?: +|=)(?P<q>["'])(?P<secret>[^"'\n]{{1,1024}})(?P=q)""",
         rf"""(?<!\S)--(?:[\w.-]{{0,40}}[_.-])?{_ALWAYS}(?: +|=)(?P<secret>[^\s"'-]\S*)""",
         rf"""(?<!\S)--[\w.-]{{0,40}}{_OFTEN}(?: +|=)["']?(?P<random>{_VALUE}+)""",
         rf"{_ALWAYS}=(?P<secret>{_VALUE}+)",
-        rf"""{_ALWAYS}["']? ?[:=] ?\[?b?["']?(?P<random>{_VALUE}+)""",
+        rf"""{_ALWAYS}["']? ?[:=] ?\[?b?["']?(?:Token )?(?P<random>{_VALUE}+)""",
+        rf"""(?:token|secret)(?:=["']?|["']: ?["'])(?P<random>{_VALUE}{{16,}})""",
         rf"\b(?:Bearer|Basic) (?P<random>{_VALUE}+)",
         r"(?<![\w-])(?P<random>(?-i:(?:sk|xai|tvly|glpat|xox[bp])-|(?:hf|gsk|gh[pos]|github_pat)_|AIza)[\w-]{16,})",
     )
 ]
 """Credentials within text. A group named `random` counts only if it does not read as words."""
 _WORD = re.compile(r"(?:[A-Z]{1,20}|[A-Za-z][a-z]{0,19}(?:[A-Z][a-z]{2,19})*)\d{0,2}|\d{1,4}[A-Za-z]?")
-_TOO_COMMON = re.compile(r"(?s).{0,5}|[A-Za-z][a-z]{0,15}|[A-Z]{0,8}|[\d.]{0,11}|[<\[].*[>\]]")
+_TOO_COMMON = re.compile(r"(?s).{0,5}|[A-Za-z][a-z]{0,15}|[A-Z]{0,8}|[\d.]{0,11}|[<\[].*[>\]]|" + _DUMMY)
 """Hiding such a password everywhere would spoil ordinary text, as would `postgres` or `<|endoftext|>`."""
 
 
-class _Known:
-    """Each spelling of this process's secrets, the longest first, and what stands in its place."""
-
-    def __init__(self) -> None:
-        self._spellings: dict[str, str] = {}
-        self._variables: dict[str, str] = {}
-        self._adding = threading.Lock()
-
-    def add(self, secret: str) -> None:
-        if not _TOO_COMMON.fullmatch(secret := secret.strip()) and not _is_path(secret):
-            raw = secret.encode(errors="replace")
-            spellings = (
-                secret,
-                quote(raw),
-                quote(raw, ""),
-                quote_plus(raw),
-                json.dumps(secret)[1:-1],
-                repr(secret)[1:-1],
-            )
-            self.replace(dict.fromkeys(spellings, HIDDEN))
-
-    def replace(self, spellings: dict[str, str]) -> None:
-        with self._adding:  # Readers take no lock, so the table is replaced and never changed.
-            self._spellings = dict(sorted((self._spellings | spellings).items(), key=lambda item: -len(item[0])))
-
-    def read_variables(self) -> None:
-        variables = {name: os.environ.get(name, "") for name in os.environ}  # Another thread may delete one.
-        for name, value in variables.items() - self._variables.items():
-            names_a_column = name.upper().endswith("KEY") and len(value) < 16 and not _is_random(value.strip())
-            if _IS_ALWAYS.search(name) or (_IS_OFTEN.search(name) and not names_a_column):
-                self.add(value)
-            _learn_forms(value)
-        self._variables = variables
-
-    def spellings(self) -> dict[str, str]:
-        if len(os.environ) != len(self._variables):  # Reading them all would take longer than many steps.
-            self.read_variables()
-        return self._spellings
-
-
-_known = _Known()
+_spellings: dict[str, str] = {}
+"""Each spelling of this process's secrets, the longest first, and what stands in its place."""
+_variables: dict[str, str] = {}
+"""The environment variables as they were last read."""
+_adding = threading.Lock()
 
 
 def remember(settings: Any) -> None:
     """Learn the secrets in settings, or in arguments, and in the environment variables as they are now."""
-    _known.read_variables()
+    _read_variables()
     mapped(settings, _learn)
 
 
 def hide(value: Any) -> Any:
     """Text, or plain data, without the secrets that this process knows. All else is exactly as it was."""
-    if not (spellings := _known.spellings()):
+    if not (spellings := _known()):
         return value
     if isinstance(value, str):
         for spelling, replacement in spellings.items():
@@ -120,14 +90,14 @@ def hide(value: Any) -> Any:
 
 def hide_in_json(text: str) -> str:
     """`hide` for compact JSON. Only its strings change, and it is parsed only if one has to."""
-    if any(json.dumps(spelling)[1:-1] in text for spelling in _known.spellings()):
+    if any(json.dumps(spelling)[1:-1] in text for spelling in _known()):
         return json.dumps(hide(json.loads(text)), separators=(",", ":"))
     return text
 
 
 def scrub(text: str) -> str:
     """An error without known secrets, passwords in addresses, keys in queries and flags, or bearer tokens."""
-    _known.read_variables()
+    _read_variables()
     return _without_forms(hide(text))
 
 
@@ -179,41 +149,71 @@ def _keys(key: str, value: Any) -> list[str]:
 def _is_secret(key: str, text: Any) -> bool:
     """Whether the whole of a setting's value is one."""
     if type(text) is not str:  # A flag's digits are read as a number.
-        return type(text) is int and bool(_IS_ALWAYS.search(key))
+        return type(text) is int and text > 1 and bool(_IS_ALWAYS.search(key))
     if _STAND_IN.fullmatch(text) or VARIABLE.search(text) or _is_path(text):
         return False
     if _names_variable(key):  # A key is often pasted where its variable's name belongs.
         return text not in os.environ and not re.fullmatch(r"[A-Z][A-Z0-9_]*|[a-z_]+", text)
-    if key.rpartition(".")[2] == "key" and len(text) < 16:  # As a rule that of a column, like a reward's.
-        return False
     if key.startswith("--") and text.startswith("--"):
         return False
-    return bool(_IS_ALWAYS.search(key) or (_IS_OFTEN.search(key) and _is_random(text)))
+    is_short = key.rpartition(".")[2] == "key" and len(text) < 16  # As a reward's is.
+    names_a_column = is_short or (key.endswith("key") and re.fullmatch(_COLUMN, text))
+    return bool(_IS_ALWAYS.search(key) or (_IS_OFTEN.search(key) and _is_random(text) and not names_a_column))
 
 
 def _names_variable(key: str) -> bool:
     return key.replace("-", "_").endswith(("key_env", "token_env", "password_env", "secret_env"))
 
 
+def _known() -> dict[str, str]:
+    if len(os.environ) != len(_variables):  # Reading them all would take longer than many steps.
+        _read_variables()
+    return _spellings
+
+
+def _read_variables() -> None:
+    global _variables
+    variables = {name: os.environ.get(name, "") for name in os.environ}  # Another thread may delete one.
+    for name, value in variables.items() - _variables.items():
+        names_a_column = name.upper().endswith("KEY") and len(value) < 16 and not _is_random(value.strip())
+        if _IS_ALWAYS.search(name) or (_IS_OFTEN.search(name) and not names_a_column):
+            _add(value)
+        _learn_forms(value)
+    _variables = variables
+
+
+def _add(secret: str) -> None:
+    if not _TOO_COMMON.fullmatch(secret := secret.strip()) and not _is_path(secret):
+        raw = secret.encode(errors="replace")
+        spellings = secret, quote(raw), quote(raw, ""), quote_plus(raw), json.dumps(secret)[1:-1], repr(secret)[1:-1]
+        _replace(dict.fromkeys(spellings, HIDDEN))
+
+
+def _replace(spellings: dict[str, str]) -> None:
+    global _spellings
+    with _adding:  # Readers take no lock, so the table is replaced and never changed.
+        _spellings = dict(sorted((_spellings | spellings).items(), key=lambda item: -len(item[0])))
+
+
 def _learn(key: str, value: Any) -> Any:
     if _is_secret(key, value):
-        _known.add(str(value))
+        _add(str(value))
     if isinstance(value, str):
         _learn_forms(value)
         named = [value] if _names_variable(key) or key == "pass_env" else VARIABLE.findall(value)
         for held in filter(None, map(os.environ.get, named)):
             if _names_variable(key) or _IS_ALWAYS.search(key) or _is_random(held.strip()):
-                _known.add(held)
+                _add(held)
     return value
 
 
 def _learn_forms(text: str) -> None:
     for form in _FORMS:
         for match, group in _credentials(form, text):
-            _known.add(match[group])
-            _known.add(unquote(match[group]))
+            _add(match[group])
+            _add(unquote(match[group]))
             if _TOO_COMMON.fullmatch(match[group]):  # Then it is hidden only where it stands as it does here.
-                _known.replace({match[0]: _without_forms(match[0])})
+                _replace({match[0]: _without_forms(match[0])})
 
 
 def _without_forms(text: str) -> str:

@@ -22,6 +22,10 @@ ORDINARY = [
     "http://127.0.0.1:8000/v1/items?page=2&key=color",
     "write to me@example.org at http://example.org:80/@me",
     "--max-num-batched-tokens 4096 --tokenizer Qwen/Qwen3-0.6B --eos-token <|im_end|>",
+    "http://localhost:8000?email=me@example.org, http://[::1]:80/@me and docker://python:3.12@sha256:abcd",
+    "http://api.test/items?sort_key=created_at&page=2",
+    "--api-key is required, and so is --password followed by text",
+    "connect(password=password, api_key=os.environ['KEY']) or login(user=NAME, password=PASS)",
     "sk-learn-is-a-library-for-models and hf_hub_download_with_retries",
     "postgresql://me:${env:DB_PASSWORD}@db/games --api-key ${env:KEY} password=${env:WORD}",
 ]
@@ -37,6 +41,11 @@ def test_ordinary_text_is_left_as_it_is(text):
     "form",
     [
         "cannot reach postgresql://me:{}@db:5432/games",
+        "postgresql://me:a/{}@db",
+        "Server=db;Uid=me;Pwd={};",
+        "Authorization: Token {}",
+        "{{'token': '{}abcdef'}}",
+        "http://api.test/w?appid={}&q=1",
         "redis://:{}@db",
         "https://me:a@{}@db/",
         "https://{}aaaaaaaa@git.test/repo",
@@ -86,9 +95,10 @@ def test_a_password_that_is_a_word_is_hidden_only_where_it_is_a_password(monkeyp
     monkeypatch.setenv("PGPASSWORD", "postgres")
     monkeypatch.setenv("PAD_TOKEN", "<|endoftext|>")
     monkeypatch.setenv("ANSWER_KEY", "ground_truth")
+    monkeypatch.setenv("LOCAL_API_KEY", "not needed")
     monkeypatch.setenv("SSH_KEY", os.getcwd())
     remember({"database": "postgresql://elk:moose@db"})
-    text = f"postgres, a moose, ground_truth, <|endoftext|> and {os.getcwd()}"
+    text = f"postgres, not needed, a moose, ground_truth, <|endoftext|> and {os.getcwd()}"
     assert hide(text) == text
     assert hide("at postgresql://elk:moose@db") == "at postgresql://elk:[hidden]@db"
 
@@ -97,6 +107,9 @@ def test_settings_lose_their_secrets_and_nothing_else():
     kept = {
         "secret": "elephant",
         "answer_key": "ground_truth_2",
+        "target_key": "math500_answer",
+        "use_api_key": "false",
+        "needs_password": 1,
         "pad_token": "<|reserved_200013|>",
         "max_tokens": 5,
         "key": "label00017",
