@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import json
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -27,6 +28,11 @@ def snapshot(value: Any) -> Any:
         return copy.deepcopy(value)
     except Exception:
         return value
+
+
+def is_gap(value: Any) -> bool:
+    """Whether this is what a data frame has in place of a missing value."""
+    return value is None or (isinstance(value, float) and math.isnan(value)) or type(value).__name__ == "NaTType"
 
 
 def without_arrays(value: Any) -> Any:

@@ -12,7 +12,7 @@ from ...agents.chat.arguments import Schema
 from ...agents.types import Tools
 from ...envs import Message
 from ...envs.messages import from_json, normalised, objects_in
-from ...envs.support.values import without_arrays
+from ...envs.support.values import is_gap, without_arrays
 from ...envs.tasks.files.columns import Columns
 from ...interactions import Episode
 from ...interactions.files import from_record
@@ -69,7 +69,7 @@ def examples_of(row: Any, schema: str) -> list[Example]:
         row = {"text" if isinstance(row, str) else "messages": row}
     if not isinstance(row, Mapping):
         raise TypeError(f"it is of the type {type(row).__name__}")
-    row = {key: _listed(value) for key, value in row.items() if not _is_gap(value)}
+    row = {key: without_arrays(v) if hasattr(v, "tolist") else v for key, v in row.items() if not is_gap(v)}
     if schema == "dpo":
         prompt = None if _is_blank(row.get("prompt")) else row.get("prompt")
         return [_chat(row, prompt, reply) for reply in (_filled(row, "chosen"), row["rejected"])]
@@ -85,14 +85,6 @@ def examples_of(row: Any, schema: str) -> list[Example]:
     if schema == "scored":
         example.reward = _reward(row["reward"])
     return [example]
-
-
-def _is_gap(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and math.isnan(value))
-
-
-def _listed(value: Any) -> Any:
-    return without_arrays(value) if hasattr(value, "tolist") else value
 
 
 def _is_blank(value: Any) -> bool:

@@ -27,9 +27,9 @@ def with_points(cells: Sequence[str], delimiter: str, certain: bool, where: Call
     """The cells that change when a column's numbers are written with a decimal point, by their places.
 
     Unless the column is `certain` to hold numbers, `1,2` may be a list. It is then a number only where spreadsheets
-    write one so, between semicolons or tabs, and if every cell is a number.
+    write one so, between semicolons, and if every cell is a number.
     """
-    if not certain and (delimiter not in (";", "\t") or not all(map(_is_number, cells))):
+    if not certain and (delimiter != ";" or not all(map(_is_number, cells))):
         return {}
     only: dict[str, int] = {}
     readings = {}

@@ -4,12 +4,11 @@ A column gives every row every key, at any depth, and fills the gaps with nulls.
 and integers beside a gap into floats. A null is kept only where it cannot be such a gap.
 """
 
+import contextlib
 import functools
-import itertools
 import json
-import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,26 +16,24 @@ import numpy as np
 
 from ...support.errors import UsageError
 from ...support.loading import require
+from ...support.values import is_gap
 from .rows import RowRules, Rows
 
 _BATCH = 1024
 Restore = Callable[[Any], Any]
 
 
-def is_frame(source: Any) -> bool:
-    return _library(source) != "" and (hasattr(source, "shape") or _is_stream(source)) and not isinstance(source, dict)
-
-
-def _is_stream(source: Any) -> bool:
-    return type(source).__name__ == "IterableDataset" and source.features is not None
-
-
-def read_frame(source: Any, rules: RowRules) -> Sequence[Any]:
+def frame_reader(source: Any) -> Callable[[Any, RowRules], Rows] | None:
+    """What reads `source`, if it keeps its rows in columns. That is told without importing any of the libraries."""
     readers = {"pandas": _from_pandas, "pyarrow": _from_arrow, "datasets": _from_dataset}
-    return readers[_library(source)](source, rules)
+    if type(source).__name__ == "IterableDataset" and source.features is not None:
+        return _from_stream
+    libraries = (kind.__module__.partition(".")[0] for kind in type(source).__mro__)
+    is_table = hasattr(source, "shape") and not isinstance(source, dict)
+    return next((readers[name] for name in libraries if name in readers and is_table), None)
 
 
-def read_parquet(path: Path, rules: RowRules) -> Sequence[Any]:
+def read_parquet(path: Path, rules: RowRules) -> Rows:
     parquet = require("pyarrow.parquet", "parquet")
     try:
         table = parquet.read_table(path)
@@ -45,49 +42,26 @@ def read_parquet(path: Path, rules: RowRules) -> Sequence[Any]:
     return _from_arrow(table, rules)
 
 
-def _library(source: Any) -> str:
-    """Which of the three made `source`, told without importing any."""
-    names = (kind.__module__.partition(".")[0] for kind in type(source).__mro__)
-    return next((name for name in names if name in ("pandas", "pyarrow", "datasets")), "")
-
-
 def _from_arrow(table: Any, rules: RowRules) -> Rows:
-    written = (table.schema.pandas_metadata or {}).get("columns", ())
+    for at, name in enumerate(table.column_names) if table.schema.pandas_metadata else ():
+        if str(table[at].type) == "double" and table[at].null_count:  # pandas makes floats of integers beside a gap.
+            with contextlib.suppress(ValueError):  # Arrow refuses to cast a fraction.
+                table = table.set_column(at, name, table[at].cast("int64"))
     restore = _struct_restorer(table.schema, decodes=True)
-    if widened := [each["name"] for each in written if _was_integer(table, each["name"])]:
-        restore = functools.partial(_with_integers, restore, widened)
+    batches = [table.slice(start, _BATCH) for start in range(0, len(table), _BATCH)]
 
-    def rows_of(part: Any) -> Iterable[Any]:
-        return map(restore, part.to_pylist(maps_as_pydicts="lossy"))
+    def rows_of(*parts: Any) -> Iterator[Any]:
+        return (restore(row) for part in parts for row in part.to_pylist(maps_as_pydicts="lossy"))
 
-    def batches() -> Iterable[Any]:
-        return (table.slice(start, _BATCH) for start in range(0, len(table), _BATCH))
-
-    rows = Rows(
-        len(table),
-        lambda at: next(iter(rows_of(table.slice(at, 1)))),
-        lambda: itertools.chain.from_iterable(map(rows_of, batches())),
-    )
-    return _checked(rows, batches(), rules)
+    rows = Rows(len(table), lambda at: next(rows_of(table.slice(at, 1))), lambda: rows_of(*batches))
+    return _checked(rows, batches, rules)
 
 
-def _was_integer(table: Any, name: Any) -> bool:
-    """Whether pandas made this a column of floats only because it has gaps."""
-    if name not in table.column_names or str(table[name].type) != "double" or not table[name].null_count:
-        return False
-    return all(value.is_integer() for value in table[name].drop_null().to_pylist())
-
-
-def _with_integers(restore: Restore, names: list[str], row: Any) -> Any:
-    row = restore(row)
-    return row | {name: int(row[name]) for name in names if name in row}
+def _from_stream(dataset: Any, rules: RowRules) -> Rows:
+    return rules.checked([*map(_struct_restorer(dataset.features.arrow_schema, False), dataset.with_format(None))])
 
 
 def _from_dataset(dataset: Any, rules: RowRules) -> Rows:
-    if _is_stream(dataset):
-        streamed = map(_struct_restorer(dataset.features.arrow_schema, decodes=False), dataset.with_format(None))
-        whole = [rules.check(row, number) for number, row in enumerate(streamed, 1)]
-        return Rows(len(whole), whole.__getitem__)
     if dataset.format["type"] == "custom":  # Its transform makes the rows.
         return Rows(len(dataset), lambda at: rules.check(dataset[at], at + 1))
     plain = dataset.with_format(None, dataset.format["columns"])
@@ -145,7 +119,7 @@ class _Place:
         self.has_gap = self.has_value = self.has_fraction = False
 
     def add(self, value: Any) -> None:
-        if _is_gap(value):
+        if is_gap(value):
             self.has_gap = True
             return
         self.has_value = True
@@ -171,15 +145,11 @@ class _Place:
             return {
                 key: self.below[key].restored(item, self.is_padded and (in_gaps or self.below[key].has_gap))
                 for key, item in value.items()
-                if not (_is_gap(item) and self.is_padded and (item is not None or self.below[key].has_value))
+                if not (is_gap(item) and self.is_padded and (item is not None or self.below[key].has_value))
             }
         if _is_list(value):
             return [self.below[list].restored(item) for item in (value if isinstance(value, list) else value.tolist())]
         return int(value) if in_gaps and isinstance(value, float) and not self.has_fraction else value
-
-
-def _is_gap(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and math.isnan(value)) or type(value).__name__ == "NaTType"
 
 
 def _is_list(value: Any) -> bool:
@@ -196,5 +166,4 @@ def _from_pandas(frame: Any, rules: RowRules) -> Rows:
             top.add(row)
         except RecursionError:
             raise rules.too_deep(number, "row") from None
-    rows = [rules.check(top.restored(row), number) for number, row in enumerate(rows, 1)]
-    return Rows(len(rows), rows.__getitem__)
+    return rules.checked([*map(top.restored, rows)])

@@ -28,16 +28,17 @@ def find_header(lines: Sequence[Line], columns: Columns) -> tuple[int, str] | No
 
 
 def find_named(lines: Sequence[Line], columns: Columns) -> tuple[int, str] | None:
-    """The first line with the most of the run's columns. It must have a question, or else two usual names."""
+    """The first line with the most of the run's columns. A line with only one must not be a row of a table above it."""
     question, wanted = set(map(folded, columns.question)), set(map(folded, columns.names))
     best, found = (False, 0, False), None
     for at, line in enumerate(lines):
         for delimiter, cells in line.items():
             names = {folded(cell) for cell in cells if 0 < len(cell) < 100}
             score = bool(names & question), len(names & (wanted | _USUAL)), len(names) > 1
-            # "question,answer" may also be a row in a list of word pairs, where the line above is as wide.
-            starts_table = not at or len(_filled(lines[at - 1][delimiter])) < len(_filled(cells))
-            if score > best and (score[0] or len(names & wanted) > 1 or (score[1] > 1 and starts_table)):
+            # "question,answer" may also be a row in a list of word pairs, where a line above is as wide.
+            widths = [len(_filled(above[delimiter])) for above in lines[:at]]
+            starts_table = not at or not widths[-1] or max(widths) < len(_filled(cells))
+            if score > best and (len(names & wanted) > 1 or (starts_table and (score[0] or score[1] > 1))):
                 best, found = score, (at, delimiter)
     return found
 

@@ -11,7 +11,7 @@ from typing import Any
 from ...support.errors import UsageError
 from .columns import Columns
 from .decoding import read_text
-from .frames import is_frame, read_frame, read_parquet
+from .frames import frame_reader, read_parquet
 from .rows import MAX_DEPTH, MAX_TASK_SIZE, RowRules, Rows
 from .tables import read_delimited, read_workbook
 
@@ -51,19 +51,13 @@ def as_given(source: Any) -> Sequence[Any]:
 
 def _adopt(source: Any, rules: RowRules) -> Sequence[Any]:
     if isinstance(source, Rows):  # Loaded before, though perhaps for other columns.
-        _checked(source[:1], rules)
+        rules.checked(source[:1])
         return source
-    if is_frame(source):
-        return read_frame(source, rules)
+    if reader := frame_reader(source):
+        return reader(source, rules)
     if isinstance(rows := as_given(source), list | tuple):
-        return _checked(rows, rules)
+        return rules.checked(rows)
     return Rows(len(rows), lambda at: rules.check(rows[at], at + 1))  # It may make each row when asked.
-
-
-def _checked(rows: Sequence[Any], rules: RowRules) -> Rows:
-    for number, row in enumerate(rows, 1):
-        rules.check(row, number)
-    return Rows(len(rows), rows.__getitem__, rows.__iter__)
 
 
 def _respelled(rows: Sequence[Any], columns: Columns) -> Sequence[Any]:
@@ -78,8 +72,7 @@ def _respelled(rows: Sequence[Any], columns: Columns) -> Sequence[Any]:
 
 def _read(path: Path, rules: RowRules) -> Sequence[Any]:
     readers = {
-        **dict.fromkeys((".jsonl", ".ndjson"), _jsonl),
-        ".json": _json,
+        **dict.fromkeys((".jsonl", ".ndjson", ".json"), _json),
         **dict.fromkeys((".csv", ".tsv"), read_delimited),
         ".parquet": read_parquet,
         **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), read_workbook),
@@ -91,13 +84,10 @@ def _read(path: Path, rules: RowRules) -> Sequence[Any]:
     return readers[path.suffix.lower()](path, rules)
 
 
-def _jsonl(path: Path, rules: RowRules) -> Sequence[Any]:
-    text = read_text(path)
-    return _json_list(text, rules) if text[:100].lstrip().startswith("[") else _json_lines(text, rules)
-
-
 def _json(path: Path, rules: RowRules) -> Sequence[Any]:
-    return _json_list(read_text(path), rules)
+    text = read_text(path)
+    is_list = path.suffix.lower() == ".json" or text[:100].lstrip().startswith("[")
+    return _json_list(text, rules) if is_list else _json_lines(text, rules)
 
 
 def _json_lines(text: str, rules: RowRules) -> Sequence[Any]:
@@ -137,7 +127,7 @@ def _json_list(text: str, rules: RowRules) -> Sequence[Any]:
         raise UsageError(f"{rules.name} is nested too deeply; a row may have at most {MAX_DEPTH} levels") from None
     if not isinstance(rows, list):
         raise UsageError(f"{rules.name} must hold a list of tasks, not one {type(rows).__name__}")
-    return _checked(rows, rules)
+    return rules.checked(rows)
 
 
 def _long_number(rules: RowRules, line: int) -> UsageError:

@@ -1,5 +1,6 @@
 """A sequence of rows, and what every row must keep to."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,8 @@ MAX_DEPTH = 100
 MAX_TASK_SIZE = 8_000_000
 """Characters: about two million tokens."""
 _IMAGES = frozenset({"image", "images", "Image", "Images"})
+_NO_PICTURE = re.compile(r"|[\w./-]+:[\w.-]+(?:@sha256:\w+)?")
+"""Nothing, or the name of a container's image, such as `python:3.12`."""
 
 
 class Rows(Sequence[Any]):
@@ -70,11 +73,17 @@ class RowRules:
         else:
             raise self.too_deep(number, unit)
         for key in self.refused.intersection(row) if isinstance(row, dict) else ():
-            if row[key] is not None and not (isinstance(row[key], str | list | tuple) and not row[key]):
-                raise self.error(
-                    number, unit, f"it has an image in {key!r}, and images cannot be shown yet; remove that column"
-                )
+            value = row[key]
+            is_empty = value is None or (isinstance(value, list | tuple) and not value)
+            if not (is_empty or (isinstance(value, str) and _NO_PICTURE.fullmatch(value))):
+                cause = f"it has an image in {key!r}, and images cannot be shown yet; remove that column"
+                raise self.error(number, unit, cause)
         return row
+
+    def checked(self, rows: Sequence[Any]) -> Rows:
+        for number, row in enumerate(rows, 1):
+            self.check(row, number)
+        return Rows(len(rows), rows.__getitem__, rows.__iter__)
 
     def too_large(self, number: int, unit: str) -> UsageError:
         return self.error(number, unit, f"a row may hold at most {self.max_size:,} characters, and this has more")

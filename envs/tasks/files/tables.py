@@ -15,8 +15,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import python_calamine
-
 from ...support.errors import UsageError
 from .columns import folded
 from .decimals import value_of, with_points
@@ -26,8 +24,8 @@ from .rows import RowRules, Rows
 
 _HEAD = 50
 """The lines of a table that are searched for its header."""
-_TOTALS = ("total", "totals", "grand total", "subtotal", "sum", "summe", "gesamt", "totale", "totaal", "合计", "合計")
-_LAST_TOTAL = re.compile(r"(?i:grand )?(?:Total|TOTAL)")
+_TOTAL = r"(?i:(?:grand |sub-?)?total[se]?|sum(?:me)?|gesamt|totaal|合计|合計)(?: \(\d+ \w+\))?"
+_LABEL, _LABEL_AND_FIGURES = re.compile(rf"\s*{_TOTAL}:?\s*"), re.compile(rf"[\W\dE]*+{_TOTAL}[\W\dE]*+")
 _ERRORS = frozenset({"#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!", "#SPILL!", "#CALC!"})
 _NOTE = re.compile(r"(?i)(sources?|notes?|exported|generated|created|printed|(last )?updated)\b|[*#©†]")
 Record = tuple[int, list[str]]
@@ -40,7 +38,8 @@ def read_delimited(path: Path, rules: RowRules) -> Sequence[Any]:
     with path.open(encoding=encoding, newline="") as file:
         head = list(itertools.islice(file, _HEAD))
         delimiters = "\t,;" if path.suffix.lower() == ".tsv" else ",;\t|"
-        lines = [{each: _split(line[:100_000], each) for each in delimiters} for line in head]
+        split = {each: _split(head, each) for each in delimiters}
+        lines = [{each: split[each].get(at, []) for each in delimiters} for at in range(len(head))]
         if (found := find_header(lines, rules.columns)) is None:
             return ()
         at, delimiter = found
@@ -52,8 +51,12 @@ def read_delimited(path: Path, rules: RowRules) -> Sequence[Any]:
         return _Table(records, delimiter, rules, "line").rows()
 
 
-def _split(line: str, delimiter: str) -> list[str]:
-    return [cell.replace('"', "") for cell in next(csv.reader([line], delimiter=delimiter), [])]
+def _split(lines: list[str], delimiter: str) -> dict[int, list[str]]:
+    """The cells of each record, by the place of its first line. A line within a quoted cell has none."""
+    reader, found, at = csv.reader((line[:100_000] for line in lines), delimiter=delimiter), {}, 0
+    for cells in reader:
+        found[at], at = [cell.replace('"', "") for cell in cells], reader.line_num
+    return found
 
 
 def _records(lines: Iterable[str], first: int, delimiter: str, spaced: bool, rules: RowRules) -> Iterator[Record]:
@@ -79,6 +82,8 @@ def _records(lines: Iterable[str], first: int, delimiter: str, spaced: bool, rul
 
 def read_workbook(path: Path, rules: RowRules) -> Sequence[Any]:
     """The one visible sheet that has the run's columns, or else the one that is not empty."""
+    import python_calamine
+
     try:
         with python_calamine.CalamineWorkbook.from_path(path) as book:
             shown = [each for each in book.sheets_metadata if each.visible == python_calamine.SheetVisibleEnum.Visible]
@@ -112,7 +117,7 @@ def _as_text(cell: Any) -> str:
         return str(int(cell)) if cell.is_integer() and abs(cell) < 2**53 else f"{cell:.15g}"
     if isinstance(cell, datetime.datetime) and cell.time() == datetime.time():
         return str(cell.date())
-    return cell.value if isinstance(cell, python_calamine.CellError) else str(cell)
+    return str(getattr(cell, "value", cell))  # An error such as #N/A has a value.
 
 
 class _Table:
@@ -146,51 +151,37 @@ class _Table:
         return Rows(len(cells), lambda at: {key: cells[at][column] for column, key in keys.items()})
 
     def _read(self, records: Iterator[Record]) -> None:
-        width, most = len(self.names), self.rules.max_size
-        labels = {
-            each + end
-            for word in _TOTALS
-            for each in (word, word.title(), word.capitalize(), word.upper())
-            for end in ("", ":")
-        }
         spelled = {each for name in self.names if name for each in (name, name.lower(), name.title(), name.upper())}
-        marked = labels | _ERRORS | spelled | {form.format(each) for each in spelled for form in ("\ufeff{}", "{} ")}
-        order, totals, notes, after_blank = None, [], [], False
+        spelled = {form.format(each) for each in spelled for form in ("{}", "\ufeff{}", "{} ")}
+        order, totals, notes, after_blank = None, {}, [], False
         for number, cells in records:
             text = "".join(cells)
+            if len(text) > self.rules.max_size:
+                raise self.rules.too_large(number, self.unit)
             if not text or text.isspace() or text == "```":
                 after_blank = True
-                continue
-            if len(text) > most:
-                raise self.rules.too_large(number, self.unit)
-            if after_blank and self._is_note(cells):
+            elif after_blank and self._is_note(cells):
                 notes.append((number, cells))
-                continue
-            after_blank = False
-            if not marked.isdisjoint(cells):
-                if repeated := self._as_header(cells):
-                    order, notes = repeated, []
-                    continue
-                totals += [len(self.cells) + len(notes)] * (width > 1 and not labels.isdisjoint(cells))
-            if notes or order or len(cells) != width or not _ERRORS.isdisjoint(cells):
-                for line, note in notes:  # More of the table follows, so they were rows.
-                    self._add(line, note, order)
-                notes = []
-                self._add(number, cells, order)
+            elif not spelled.isdisjoint(cells) and (repeated := self._as_header(cells)):
+                order, notes, after_blank = repeated, [], False
             else:
-                self.cells.append(tuple(cells))
-                self.numbers.append(number)
-        self._drop_totals(totals, labels)
+                while notes:  # More of the table follows, so they were rows.
+                    self._add(*notes.pop(0), order)
+                if len(self.names) > 1 and _LABEL_AND_FIGURES.fullmatch(text):
+                    totals |= {len(self.cells): cell.strip() for cell in cells if _LABEL.fullmatch(cell)}
+                self._add(number, cells, order)
+                after_blank = False
+        self._drop_totals(totals)
 
     def _add(self, number: int, cells: list[str], order: list[int] | None) -> None:
-        width = len(self.names)
-        # Some programs end a line at its last cell with something in it.
-        is_short = len(cells) < width and not (self.rules.columns.question and max(self.needed or [width]) < len(cells))
-        if is_short or any(map(str.strip, cells[width:])):
-            advice = f", and a cell that holds {self.delimiter!r} must be in double quotes" * bool(self.delimiter)
-            cause = f"{len(cells)} cells under a header of {width} ({', '.join(self.names)}); each row needs them all"
-            raise self.rules.error(number, self.unit, cause + advice)
-        cells = cells[:width] + [""] * (width - len(cells))
+        if len(cells) != (width := len(self.names)):
+            # Some programs end a line at its last cell with something in it.
+            least = max(self.needed) + 1 if self.needed and self.rules.columns.question else width
+            if len(cells) < least or any(map(str.strip, cells[width:])):
+                advice = f", and a cell that holds {self.delimiter!r} must be in double quotes" * bool(self.delimiter)
+                cause = f"{len(cells)} cells under a header of {width} ({', '.join(self.names)})"
+                raise self.rules.error(number, self.unit, f"{cause}; each row needs them all{advice}")
+            cells = cells[:width] + [""] * (width - len(cells))
         cells = [cells[at] for at in order] if order else cells
         for column in self.needed:
             if cells[column] in _ERRORS:
@@ -210,29 +201,31 @@ class _Table:
             return None
         return [again.index(name) if name else at for at, name in enumerate(names)]
 
-    def _drop_totals(self, places: list[int], labels: set[str]) -> None:
-        """A row with a label such as Total goes if its numbers add up the rows above, or if it is last and has none."""
-        figures = {}
-        for at in places:
-            rest = [(column, cell) for column, cell in enumerate(self.cells[at]) if cell.strip() and cell not in labels]
-            if all(value_of(cell, ".") is not None or value_of(cell, ",") is not None for _, cell in rest):
-                figures[at] = [(column, mark) for column, _ in rest for mark in ".,"]
-        overall = dict.fromkeys(itertools.chain.from_iterable(figures.values()), 0.0)
+    def _drop_totals(self, labels: dict[int, str]) -> None:
+        """Of the rows that hold only a label such as Total and figures, drop those that add up the rows above.
+
+        A word list may have `sum`, and an operation may be called that, so the rest of the table must bear it out.
+        """
+        overall = {(column, mark): 0.0 for column in range(len(self.names)) for mark in ".,"}
         section, dropped = dict(overall), []
-        for at, row in enumerate(self.cells[: max(figures, default=-1) + 1]):
-            values = {(column, mark): value_of(row[column], mark) for column, mark in overall}
-            is_last = at in figures and at == len(self.cells) - 1 and any(map(_LAST_TOTAL.match, row))
-            adds_up = any(_is_sum(values[key], sums[key]) for key in figures.get(at, ()) for sums in (overall, section))
-            if adds_up or (is_last and not any(values[key] for key in figures[at])):
-                section = dict.fromkeys(overall, 0.0)
-                dropped.append(at)
-            elif is_last:
-                cause = f"{', '.join(filter(None, row))} looks like a total, but is not the sum of the rows above"
-                raise self.rules.error(self.numbers[at], self.unit, f"{cause}; delete it, or move it up if it is a row")
-            else:
-                for key, value in values.items():
-                    overall[key] += value or 0
-                    section[key] += value or 0
+        for at, row in enumerate(self.cells[: max(labels, default=-1) + 1]):
+            values = {key: value for key in overall if (value := value_of(row[key[0]], key[1]))}
+            if label := labels.get(at):
+                figures = {column for column, _ in values}
+                sums = {key[0] for key, value in values.items() if _is_among(value, overall[key], section[key])}
+                is_last, is_capitalised = at == len(self.cells) - 1, not label.islower()
+                is_closing = is_last and is_capitalised and "total" in folded(label)
+                may_be_total = "sub" in folded(label) or (at > 1 and (is_last or is_capitalised))
+                if (sums or not figures) if is_closing else (may_be_total and sums and sums == figures):
+                    section = dict.fromkeys(overall, 0.0)
+                    dropped.append(at)
+                    continue
+                if is_closing:
+                    cause = f"{', '.join(filter(None, row))} looks like a total, but is not the sum of the rows above"
+                    raise self.rules.error(self.numbers[at], self.unit, f"{cause}; delete it, or move a real row up")
+            for key, value in values.items():
+                overall[key] += value
+                section[key] += value
         for at in reversed(dropped):
             del self.cells[at], self.numbers[at]
 
@@ -250,6 +243,6 @@ class _Table:
             self.cells[at] = (*self.cells[at][:column], cell, *self.cells[at][column + 1 :])
 
 
-def _is_sum(shown: float | None, total: float) -> bool:
-    """Up to the rounding with which a sheet shows it. Zero is also the sum of no rows, and so proves nothing."""
-    return bool(shown) and math.isclose(shown, total, rel_tol=1e-4, abs_tol=0.005)
+def _is_among(shown: float, *totals: float) -> bool:
+    """Up to the rounding with which a sheet shows it."""
+    return any(math.isclose(shown, total, rel_tol=1e-4, abs_tol=0.005) for total in totals)

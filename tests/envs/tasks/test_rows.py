@@ -116,6 +116,12 @@ def test_an_image_is_refused_unless_the_users_own_code_reads_the_row(source, tmp
 
 
 @every_source
+def test_a_containers_image_is_no_picture(source, tmp_path):
+    rows = [{"prompt": "a", "image": "python:3.12"}, {"prompt": "b", "image": "ghcr.io/me/task-1:latest"}]
+    assert list(load_tasks(source(rows, tmp_path), SHOWN)) == rows
+
+
+@every_source
 def test_a_row_past_the_limit_on_size_is_refused(source, tmp_path):
     rows = [{"tests": ["x" * 400]}] * 1500 + [{"tests": ["x" * 600] * 2}]
     assert len(load_tasks(source(rows[:-1], tmp_path), max_size=1000)) == 1500

@@ -58,6 +58,9 @@ def book(tmp_path):
         CLEAN + "Total,45\n",
         CLEAN + "\nTOTAL:,45.00\n\nSource: the shop\n",
         CLEAN + "Total,\n",
+        CLEAN + " Total ,45\n",
+        CLEAN + "Total (2 rows),45\n",
+        CLEAN + "sum,45\n",
         "prompt,answer\nSix sevens?,42\nSubtotal,42\nOne and two?,3\nSubtotal,3\nGrand Total,45\n",
         "answer,prompt\n42,Six sevens?\n3,One and two?\n45,Total\n",
         CLEAN + "prompt,answer\n",
@@ -85,6 +88,12 @@ def test_what_stands_around_the_rows_is_not_a_row(read, text):
         ("word,opposite\nup,down\nquestion,answer\nhot,cold\n", {"word": "up"}, 3),
         ("# of moves,board\n3,xo\n", {"board": "xo"}, 1),
         ("Word:,Hint:\napple,fruit\n", {"Word:": "apple"}, 1),
+        ("word,length\na,1\nto,2\nsum,3\ncat,3\n", {"word": "a"}, 4),
+        ("word,level\ncat,1\nTotal,1\ndog,2\n", {"word": "cat"}, 3),
+        ("id,op,a,b\n1,Max,4,5\n2,Min,7,9\n3,Sum,10,20\n4,Sum,1,1\n", {"op": "Max"}, 4),
+        ("english,german\ncat,Katze\nTotal,Gesamt\n", {"english": "cat"}, 2),
+        ("word,synonym,level\nbig,large,\nquestion,problem,2\n", {"word": "big"}, 2),
+        ('level,board\n1,"Fill in:\nquestion,answer,id\nnow"\n2,c\n', {"level": "1"}, 2),
         (",word\n0,apple\n", {"": "0"}, 1),
     ],
 )
@@ -105,6 +114,7 @@ def test_a_table_for_the_users_own_environment_keeps_its_header_and_every_row(re
         (["3,5", "\u22127"], ",", SUMS, ["3.5", "-7"]),
         (["1,2", "7"], ",", QUIZ, ["1,2", "7"]),
         (["1,2", "Paris"], ";", QUIZ, ["1,2", "Paris"]),
+        (["2,3", "5,7"], "\t", QUIZ, ["2,3", "5,7"]),
         (["007", "1.10"], ";", QUIZ, ["007", "1.10"]),
         (["0,125"], ";", UNKNOWN, ["0,125"]),
     ],
@@ -147,6 +157,11 @@ def test_between_semicolons_a_number_keeps_its_value_or_is_refused(tmp_path_fact
 def test_a_table_that_could_be_read_two_ways_is_refused(read, text, message):
     with pytest.raises(UsageError, match=message):
         read(text)
+
+
+def test_a_row_that_holds_a_columns_name_is_not_the_header(read):
+    rows = read("kind,word\nprompt,hello\nreply,bye\n")
+    assert rows == [{"kind": "prompt", "word": "hello"}, {"kind": "reply", "word": "bye"}]
 
 
 def test_a_cell_may_begin_with_a_quotation(read):
