@@ -4,14 +4,12 @@ import asyncio
 import contextlib
 import json
 import os
-import signal
 from typing import Annotated, Any
 
 from cyclopts import Parameter
 
 from ..envs import Action, Isolation, Step, ToolCall, UsageError
 from ..envs.checker import check_env
-from ..envs.http.remote import TOKEN_ENV
 from ..envs.server import EnvServer
 from ..envs.support.redaction import concealed
 from ..rl.config.files import merged, read_settings, refuse_recorded_objects
@@ -132,19 +130,10 @@ def serve_env(
         idle_timeout: Seconds without a call after which an instance is closed.
         call_timeout: Seconds for one reset or step.
     """
-
-    async def serve(server: EnvServer) -> None:
-        stop = asyncio.Event()
-        with contextlib.suppress(NotImplementedError):  # Windows has only Ctrl-C.
-            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
-        async with server:
-            say(f"serving {concealed(env)} at {server.url}")
-            await stop.wait()
-
     with _collector(env, env_args, env_isolation=env_isolation, max_envs=max_envs).pool as pool:
-        asyncio.run(
-            serve(EnvServer(pool, host, port, os.environ.get(TOKEN_ENV, "").strip(), idle_timeout, call_timeout))
-        )
+        token = os.environ.get(EnvServer.token_env, "").strip()
+        server = EnvServer(pool, host, port, token, idle_timeout, call_timeout)
+        asyncio.run(server.serve(lambda url: say(f"serving {concealed(env)} at {url}")))
 
 
 def _collector(env: str | None, env_args: Values | None, **flags: Any) -> Collector:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..envs import UsageError
 from ..interactions import InteractionConfig
-from ..interactions.proxy import TOKEN_ENV, Proxy
+from ..interactions.proxy import Proxy
 from ..rl.config.files import merged
 from ..rl.config.settings import TrainConfig
 from . import run_commands
@@ -36,20 +36,14 @@ def view(
     if episodes < 0:
         raise UsageError(f"episodes must be 0 or more, not {episodes}")
     opened = viewer.open_runs(_expanded(runs or [Path("runs")]))
-    server = viewer.ViewServer(opened, host, port, os.environ.get(viewer.server.TOKEN_ENV, "").strip())
+    server = viewer.ViewServer(opened, host, port, os.environ.get(viewer.ViewServer.token_env, "").strip())
     with byte_bar("indexing") as progress:
         counts = [run.refresh(progress)["count"] for run in opened]
     if export:
         export.write_text(viewer.export(opened, episodes), encoding="utf-8")
         sampled = f", with about {episodes:,} episodes of each run; --episodes sets that" * (max(counts) > episodes)
         return say(f"Wrote {export}{sampled}.")
-
-    async def serve() -> None:
-        async with server:
-            say(f"{sum(counts):,} episodes at {server.url}")
-            await asyncio.Event().wait()
-
-    asyncio.run(serve())
+    asyncio.run(server.serve(lambda url: say(f"{sum(counts):,} episodes at {url}")))
 
 
 def _expanded(paths: Sequence[Path]) -> list[Path]:
@@ -90,6 +84,6 @@ def proxy(settings: Values, flags: Values) -> None:
     }
     settings = merged({"interaction": {"reset_timeout": _A_YEAR}}, settings)  # An episode waits for a worker.
     timeout = merged(settings, flags)["interaction"].get("env_timeout", InteractionConfig().env_timeout)
-    with Proxy(own["host"], own["port"], os.environ.get(TOKEN_ENV, "").strip(), timeout) as server:
+    with Proxy(own["host"], own["port"], os.environ.get(Proxy.token_env, "").strip(), timeout) as server:
         say(f"{'proxy':<11}{server.url}")
         (run_commands.train if own["train"] else run_commands.rollout)(settings, flags | {"env": server.environment})

@@ -6,22 +6,20 @@ number. The last call's answer is kept, so repeating that number repeats the ans
 
 import asyncio
 import contextlib
-import json
-import re
+import functools
 import time
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from .contract import Action, End, Step, Stop, ToolCall
 from .http.remote import TOKEN_ENV
-from .http.serving import Answer, HttpServer, Post
+from .http.serving import Answer, HttpServer, Post, Routes
 from .pool.instance import Instance
 from .pool.pool import EnvPool
 from .support.errors import CrashError, EnvError, UsageError
-from .support.redaction import scrub
 
 
 class _Call(BaseModel):
@@ -55,6 +53,8 @@ class _Session:
 class EnvServer(HttpServer):
     """Serves `pool` while it is entered. Beyond loopback it needs a `token`."""
 
+    token_env = TOKEN_ENV
+
     def __init__(
         self,
         pool: EnvPool,
@@ -64,7 +64,7 @@ class EnvServer(HttpServer):
         idle_timeout: float = 1800,
         call_timeout: float = 900,
     ) -> None:
-        super().__init__(host, port, token, TOKEN_ENV)
+        super().__init__(host, port, token)
         if not (idle_timeout > 0 and call_timeout > 0):
             raise UsageError("idle_timeout and call_timeout must be above 0")
         self._pool = pool
@@ -81,23 +81,21 @@ class EnvServer(HttpServer):
         await super().__aexit__()
         await asyncio.gather(*map(self._close, list(self._sessions)))
 
-    def refuse(self, status: int, message: str) -> Answer:
-        return _error(status, message, "error" if status == 413 else "usage")
+    def routes(self) -> Routes:
+        calls = {method: functools.partial(self._answer, method) for method in ("reset", "step", "finish", "close")}
+        return {"/v1/hello": self._hello} | {f"/v1/instances/{{key}}/{method}": to for method, to in calls.items()}
 
-    async def answer(self, post: Post) -> Answer:
-        path, body = post.path, post.body
-        if path == "/v1/hello":
-            return 200, {"env": self._pool.name}
-        if not (route := re.fullmatch(r"/v1/instances/([\w-]{1,64})/(reset|step|finish|close)", path)):
-            return _error(404, "no such path", "usage")
-        key, method = route.groups()
+    def refuse(self, status: int, message: str) -> Answer:
+        return _error(status, message, "error" if status in (400, 408, 413) else "usage")
+
+    async def _hello(self, post: Post) -> Answer:
+        return 200, {"env": self._pool.name}
+
+    async def _answer(self, method: str, post: Post, key: str) -> Answer:
         if method == "close":
             await self._close(key)
             return 200, {}
-        try:
-            call = _Call.model_validate(json.loads(body))
-        except (ValidationError, ValueError, RecursionError) as error:
-            return _error(400, f"a bad request: {scrub(str(error))[:500]}")
+        call = post.read(_Call)
         session = self._sessions.setdefault(key, _Session()) if method == "reset" else self._sessions.get(key)
         if session is None:
             return _error(410, f"the instance expired after {self._idle_timeout:g} s idle, or the server restarted")

@@ -4,8 +4,6 @@ The run decides which episodes there are, so groups, steps and evaluation work a
 """
 
 import asyncio
-import json
-import re
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,11 +11,9 @@ from pydantic import BaseModel, ConfigDict, FiniteFloat
 
 from ..envs import EnvError
 from ..envs.adapters.own_loop import CompletionServer, LoopEnv
-from ..envs.http.serving import Answer, Post
+from ..envs.http.serving import Answer, Post, Routes
 from ..envs.support.background import settle
 from ..envs.support.errors import CrashError
-
-TOKEN_ENV = "TURNGYM_PROXY_TOKEN"
 
 
 class _Verdict(BaseModel):
@@ -46,8 +42,10 @@ class Proxy(CompletionServer):
     towards `reset_timeout`, so set that high.
     """
 
+    token_env = "TURNGYM_PROXY_TOKEN"
+
     def __init__(self, host: str = "127.0.0.1", port: int = 0, token: str | None = None, timeout: float = 300) -> None:
-        super().__init__(host, port, token, TOKEN_ENV)
+        super().__init__(host, port, token)
         self.timeout = timeout
         self.offers: dict[str, _Offer] = {}
         self.untaken: asyncio.Queue[_Offer | None] = asyncio.Queue()
@@ -67,12 +65,11 @@ class Proxy(CompletionServer):
         await asyncio.sleep(0.5)  # For workers that have just given a reward, and are about to ask for more.
         await self.__aexit__()
 
-    async def route(self, post: Post) -> Answer:
-        if post.path == "/v1/episodes":
-            return await self._begin(post)
-        if not (path := re.fullmatch(r"/v1/episodes/(\w+)/reward", post.path)):
-            return await super().route(post)
-        verdict, offer = _Verdict.model_validate(json.loads(post.body)), self.offers.get(path[1])
+    def routes(self) -> Routes:
+        return super().routes() | {"/v1/episodes": self._begin, "/v1/episodes/{key}/reward": self._reward}
+
+    async def _reward(self, post: Post, key: str) -> Answer:
+        verdict, offer = post.read(_Verdict), self.offers.get(key)
         if offer is None or offer.verdict.done():
             return self.refuse(410, "this episode has ended, or never began")
         offer.verdict.set_result(verdict)

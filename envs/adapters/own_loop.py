@@ -7,8 +7,6 @@ the sampled tokens. Any other request replaces the history, which begins a new s
 import asyncio
 import functools
 import inspect
-import json
-import re
 import secrets
 import ssl
 from collections.abc import Callable, Mapping
@@ -16,11 +14,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import gymnasium
-from pydantic import ValidationError
 
 from ..contract import Action, End, Message
 from ..http.completions import ChatRequest
-from ..http.serving import Answer, HttpServer, Post
+from ..http.serving import Answer, HttpServer, Post, Routes
 from ..support.errors import EnvError
 from ..support.loading import check_arguments, format_error
 from ..support.signatures import signature_of
@@ -38,25 +35,17 @@ class _Asked:
 class CompletionServer(HttpServer):
     """Serves chat completions under `/v1/episodes/KEY`, for each episode in `episodes`. A key is a secret."""
 
-    def __init__(self, host: str = "127.0.0.1", port: int = 0, token: str | None = None, token_env: str = "") -> None:
-        super().__init__(host, port, token, token_env)
+    def __init__(self, host: str = "127.0.0.1", port: int = 0, token: str | None = None) -> None:
+        super().__init__(host, port, token)
         self.episodes: dict[str, LoopEnv] = {}
 
-    async def answer(self, post: Post) -> Answer:
-        try:
-            return await self.route(post)
-        except ValidationError as error:
-            first = error.errors()[0]
-            return self.refuse(400, f"{'.'.join(map(str, first['loc'])) or 'the request'}: {first['msg']}")
-        except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
-            return self.refuse(400, f"the request is not JSON: {error}")
+    def routes(self) -> Routes:
+        return {"/v1/episodes/{key}/chat/completions": self._complete}
 
-    async def route(self, post: Post) -> Answer:
-        if not (path := re.fullmatch(r"/v1/episodes/(\w+)/chat/completions(\?.*)?", post.path)):
-            return self.refuse(404, "an episode's address serves only chat completions, at /chat/completions")
-        if path[1] not in self.episodes:
+    async def _complete(self, post: Post, key: str) -> Answer:
+        if key not in self.episodes:
             return self.refuse(410, "this episode has ended, or never began")
-        return await self.episodes[path[1]].ask(ChatRequest.model_validate(json.loads(post.body)), post.gone)
+        return await self.episodes[key].ask(post.read(ChatRequest), post.gone)
 
 
 class LoopEnv(gymnasium.Env):

@@ -1,17 +1,14 @@
 """The viewer's server: one page that holds no data, and the calls with which it asks for some."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
 from pydantic import Field
 
-from ...envs.http.serving import Answer, HttpServer, Post
+from ...envs.http.serving import Answer, HttpServer, Post, Routes
 from .assembly import assemble
 from .index import Filter
 from .reader import RunReader
-
-TOKEN_ENV = "TURNGYM_VIEW_TOKEN"
 
 
 class _Query(Filter):
@@ -23,21 +20,26 @@ class _Query(Filter):
 
 
 class ViewServer(HttpServer):
+    token_env = "TURNGYM_VIEW_TOKEN"
+
     def __init__(
         self, runs: Sequence[RunReader], host: str = "127.0.0.1", port: int = 0, token: str | None = None
     ) -> None:
-        super().__init__(host, port, token, TOKEN_ENV)
+        super().__init__(host, port, token)
         self.page, self._runs = assemble().encode(), {run.name: run for run in runs}
 
-    async def answer(self, post: Post) -> Answer:
+    def routes(self) -> Routes:
+        return {"/api/{name}": self._answer}
+
+    async def _answer(self, post: Post, name: str) -> Answer:
         try:
-            return 200, self._call(post.path.removeprefix("/api/"), _Query.model_validate(json.loads(post.body)))
+            return 200, self._look_up(name, post.read(_Query))
         except (ValueError, RecursionError) as error:
             return self.refuse(400, str(error))
         except Exception as error:  # Such as a file that a resuming run has just removed. The page asks again.
             return self.refuse(500, repr(error))
 
-    def _call(self, name: str, query: _Query) -> Any:
+    def _look_up(self, name: str, query: _Query) -> Any:
         if name == "runs":
             return [run.refresh() for run in self._runs.values()]
         if (run := self._runs.get(query.run)) is None:

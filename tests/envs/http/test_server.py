@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import functools
+import logging
 import queue
+import signal
 import socket
 import subprocess
 import sys
@@ -20,6 +22,9 @@ from turngym.envs import Action, CrashError, EnvError, EnvPool, ToolCall, UsageE
 from turngym.envs.http.remote import RemoteEnv
 from turngym.envs.server import EnvServer
 from turngym.interactions import InteractionConfig, InteractionManager
+
+HEAD = b"POST /v1/hello HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+HALF_A_REQUEST = HEAD + b"Content-Length: 9\r\n\r\n{"
 
 
 @contextlib.contextmanager
@@ -183,6 +188,46 @@ def test_only_small_json_requests_to_a_loopback_name_are_served():
             raw.sendall(f"{head}Content-Length: {10**10}\r\n\r\n".encode())
             assert raw.recv(100).startswith(b"HTTP/1.1 413")
         assert client.post(path, json={"call": 1}).status_code == 200
+
+
+def test_a_server_logs_nothing_and_leaves_the_programs_signals_and_loggers_alone(caplog, capfd):
+    def settings():
+        loggers = map(logging.getLogger, ("uvicorn", "uvicorn.error", "uvicorn.access"))
+        return [(each.level, each.propagate, each.handlers[:]) for each in loggers], signal.getsignal(signal.SIGTERM)
+
+    async def main(pool):
+        before = settings()
+        async with EnvServer(pool) as server:
+            connect = functools.partial(asyncio.open_connection, "127.0.0.1", httpx.URL(server.url).port)
+            silent, halfway, good, bad = [await connect() for _ in range(4)]
+            halfway[1].write(HALF_A_REQUEST)
+            for (reader, writer), request, status in (good, HEAD + b"\r\n", b" 200 "), (bad, b"no\r\n\r\n", b" 400 "):
+                writer.write(request)
+                assert status in await reader.readline()
+            assert settings() == before
+        for reader, writer in silent, halfway, good, bad:
+            await reader.read()  # It returns once the server has hung up.
+            writer.close()
+
+    with EnvPool(Echo) as pool, caplog.at_level(logging.INFO):
+        asyncio.run(asyncio.wait_for(main(pool), 60))
+    assert not caplog.records and capfd.readouterr() == ("", "")
+
+
+def test_a_client_that_falls_silent_is_hung_up_on(monkeypatch):
+    monkeypatch.setattr("turngym.envs.http.serving._PATIENCE", 0.5)
+    with serving(Echo) as url:
+        for sent in b"", HALF_A_REQUEST:
+            with socket.create_connection(("127.0.0.1", httpx.URL(url).port), timeout=60) as raw:
+                raw.sendall(sent)
+                while raw.recv(1000):
+                    pass
+
+
+def test_the_server_libraries_are_imported_only_when_a_server_starts():
+    code = "import sys, turngym.cli.env_commands, turngym.cli.view_commands, turngym.envs.adapters.own_loop"
+    check = "assert not sys.modules.keys() & {'starlette', 'uvicorn'}"
+    subprocess.run([sys.executable, "-c", f"{code}; {check}"], check=True)
 
 
 def test_a_killed_server_gives_clear_errors_and_no_hang(tmp_path):
