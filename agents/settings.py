@@ -1,7 +1,7 @@
 """How settings are declared: the base class of every section, and what the declaration of a key can say."""
 
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, TypedDict, Unpack
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -44,16 +44,19 @@ class Traits(TypedDict, total=False):
 
 
 def option(
-    default: Any, *, ge: Any = None, gt: Any = None, le: Any = None, lt: Any = None, **traits: Unpack[Traits]
+    default: Any, *, ge: Any = None, gt: Any = None, le: Any = None, lt: Any = None, **more: Unpack[Traits]
 ) -> Any:
     """The declaration of a key, with the bounds of its value. A default of `...` means that it must be given."""
-    return Field(default, ge=ge, gt=gt, le=le, lt=lt, json_schema_extra=typing.cast(Any, traits))
+    return Field(default, ge=ge, gt=gt, le=le, lt=lt, json_schema_extra=typing.cast(Any, more))
+
+
+def traits(field: FieldInfo) -> Mapping[str, Any]:
+    return typing.cast(Any, field.json_schema_extra) or {}
 
 
 def keys_with(trait: str, cls: type[Settings]) -> dict[str, Any]:
     """The dotted name of each key of `cls` that declares this trait, and what it declares."""
-    declared: dict[str, Any] = {name: field.json_schema_extra for name, field in options(cls)}
-    return {name: traits[trait] for name, traits in declared.items() if traits and trait in traits}
+    return {name: traits(field)[trait] for name, field in options(cls) if trait in traits(field)}
 
 
 def sections(cls: type[Settings]) -> dict[str, type[Settings]]:

@@ -11,28 +11,27 @@ from typing import Annotated, Any, Literal
 from cyclopts import Group, Parameter
 from pydantic.fields import FieldInfo
 
-from ..agents.settings import Settings, keys_with, options, sections
+from ..agents.settings import Settings, options, sections, traits
 from ..envs import UsageError
-from ..rl.config.files import merged, read_settings
+from ..rl.config.files import merged, nested, read_settings
 from ..rl.config.settings import TrainConfig
 from ..rl.config.suggestions import near_settings, question
 
 Values = dict[str, Any]
 
-_FLAGS, _NAMED = keys_with("flag", TrainConfig), keys_with("named", TrainConfig)
 _HELP = "A TOML file of settings, or a run's folder. Flags override it."
 
 
 def with_flags(cls: type[Settings], command: Callable[[Values, Values], None]) -> Callable[..., None]:
     """`command(file's settings, flags' settings)` as a function that takes a file, and a flag for each option."""
-    fields = {name: field for name, field in options(cls) if _FLAGS.get(name, True)}
+    fields = _offered(cls)
 
     def run(*config: str, **flags: Any) -> None:
         """`config` is all that cyclopts did not recognise: the file, keys of free-form tables, and mistakes."""
         given = {name.replace("__", "."): value for name, value in flags.items()}
-        files, keys = _other_words(config, cls)
+        files, keys = _other_words(config, fields)
         pairs = [(name, _value(name, fields[name], value)) for name, value in given.items()] + keys
-        changes = reduce(merged, (_nested(name, value) for name, value in pairs), {})
+        changes = reduce(merged, (nested(name, value) for name, value in pairs), {})
         command(read_settings(files[0]) if files else {}, changes)
 
     groups = {name: Group.create_ordered(f"[{name}]" if name else "Settings") for name in ("", *sections(cls))}
@@ -45,6 +44,10 @@ def with_flags(cls: type[Settings], command: Callable[[Values, Values], None]) -
     return run
 
 
+def _offered(cls: type[Settings]) -> dict[str, FieldInfo]:
+    return {name: field for name, field in options(cls) if traits(field).get("flag", True)}
+
+
 def _flag(name: str, field: FieldInfo, group: Group) -> inspect.Parameter:
     """Only the type of a value is parsed here. The config class checks it, as it does a file's."""
     kinds = {typing.get_origin(kind) or kind for kind in (field.annotation, *typing.get_args(field.annotation))}
@@ -52,10 +55,10 @@ def _flag(name: str, field: FieldInfo, group: Group) -> inspect.Parameter:
     single = next((kind for kind in (int, float, Path) if kind in kinds), str)
     shape = shapes.get(typing.get_origin(field.annotation) or field.annotation, list[str] if list in kinds else single)
     default = _default(field)
-    usage = f" Give a key of it as {_spelled(name)}.KEY VALUE." if _is_table(name, field) else ""
+    usage = f" Give a key of it as {_spelled(name)}.KEY VALUE." if _is_table(field) else ""
     parameter = Parameter(
         name=_spelled(name),
-        alias=_FLAGS.get(name),
+        alias=traits(field).get("flag"),
         help=f"{field.description}{usage}" + (f" [default: {default}]" if default else ""),
         group=group,
         show_default=False,
@@ -69,7 +72,7 @@ def _flag(name: str, field: FieldInfo, group: Group) -> inspect.Parameter:
 
 
 def _value(name: str, field: FieldInfo, value: Any) -> Any:
-    if _is_table(name, field) and value.startswith("{"):
+    if _is_table(field) and value.startswith("{"):
         if not isinstance(table := typed(value), dict):
             raise UsageError(f"{_spelled(name)} is not valid JSON; give each key as {_spelled(name)}.KEY VALUE")
         return table
@@ -78,17 +81,17 @@ def _value(name: str, field: FieldInfo, value: Any) -> Any:
     return value
 
 
-def _other_words(given: Iterable[str], cls: type[Settings]) -> tuple[list[str], list[tuple[str, Any]]]:
+def _other_words(given: Iterable[str], fields: dict[str, FieldInfo]) -> tuple[list[str], list[tuple[str, Any]]]:
     """The settings file, if there is one; and the dotted name and the value of each key of a free-form table."""
     files, keys, words = [], [], iter(given)
-    tables = tuple(f"{name}." for name, field in options(cls) if _is_table(name, field))
+    tables = tuple(f"{name}." for name, field in fields.items() if _is_table(field))
     for word in words:
         flag, equals, value = word.partition("=")
         name = flag.lstrip("-").replace("-", "_")
         if not word.startswith("-"):
             files.append(word)
         elif not name.startswith(tables):
-            raise UsageError(_unknown(flag, name, cls))
+            raise UsageError(_unknown(flag, name, fields))
         elif not equals and (value := next(words, "--")).startswith("--"):
             raise UsageError(f"{flag} needs a value")
         else:
@@ -105,25 +108,18 @@ def _other_words(given: Iterable[str], cls: type[Settings]) -> tuple[list[str], 
     return files, keys
 
 
-def _unknown(flag: str, name: str, cls: type[Settings]) -> str:
+def _unknown(flag: str, name: str, fields: dict[str, FieldInfo]) -> str:
     if name.startswith("resume"):
         return f"there is no {flag}: `turngym train RUN` resumes a run, as does the same command with its --output-dir"
     if name in dict(options(TrainConfig)):
         return f"{flag} is not an option of this command"
-    # A section has no flag, so the first of its keys stands for it.
-    known = [each for each, _ in options(cls) if _FLAGS.get(each, True)]
-    near = [name] if name in sections(cls) else near_settings(name, cls)
-    meant = [key for each in near for key in [key for key in known if f"{key}.".startswith(f"{each}.")][:1]]
-    return f"unknown option {flag}{question([*map(_spelled, meant)])}"
+    of_section = [each for each in fields if each.startswith(f"{name}.")]
+    return f"unknown option {flag}{question([*map(_spelled, of_section[:1] or near_settings(name, fields))])}"
 
 
-def _is_table(name: str, field: FieldInfo) -> bool:
+def _is_table(field: FieldInfo) -> bool:
     """Whether the option holds keys that no config class declares."""
-    return name in _NAMED or typing.get_origin(field.annotation) is dict
-
-
-def _nested(name: str, value: Any) -> Values:
-    return reduce(lambda inner, key: {key: inner}, reversed(name.split(".")), value)
+    return "named" in traits(field) or typing.get_origin(field.annotation) is dict
 
 
 def _spelled(name: str) -> str:
@@ -160,8 +156,8 @@ def reference() -> str:
             "|key|default|meaning|",
             "|-|-|-|",
         ]
-        for name, field in options(TrainConfig):
-            if name.rpartition(".")[0] == table and _FLAGS.get(name, True):
+        for name, field in _offered(TrainConfig).items():
+            if name.rpartition(".")[0] == table:
                 choices = typing.get_args(field.annotation) if typing.get_origin(field.annotation) is Literal else ()
                 meaning = f"{field.description}" + (f" One of {', '.join(choices)}." if choices else "")
                 lines.append(f"|`{name.rpartition('.')[2]}`|{_default(field)}|{' '.join(meaning.split())}|")

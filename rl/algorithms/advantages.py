@@ -1,4 +1,4 @@
-"""Advantages: pure functions of a whole step's batch, before it is split.
+"""Advantages: pure functions of a whole step's training batch, before it is split.
 
 Each returns a value for each episode [B] or each token [B,T]. One that trains a value head returns a pair, the second
 being the head's targets. Only sampled tokens are time steps, and every standard deviation divides by n - 1.

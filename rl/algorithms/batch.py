@@ -1,4 +1,4 @@
-"""The padded batch that advantages and losses work on.
+"""The training batch, which advantages and losses work on.
 
 A row is one episode's sampled tokens, joined across its turns and sequences. Prompts and observations are not in it,
 so their length changes no return. B is the number of episodes, T the most sampled tokens, K the most turns.

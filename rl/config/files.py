@@ -9,6 +9,7 @@ import json
 import os
 import tomllib
 from collections.abc import Callable, Container, Mapping
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -81,6 +82,11 @@ def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in values.items():
         flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
     return flat
+
+
+def nested(name: str, value: Any) -> dict[str, Any]:
+    """The tables that give a value to this dotted name."""
+    return reduce(lambda inner, key: {key: inner}, reversed(name.split(".")), value)
 
 
 def recorded(config: Settings) -> dict[str, Any]:

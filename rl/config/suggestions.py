@@ -4,29 +4,31 @@ import difflib
 from collections.abc import Mapping
 from typing import Any
 
-from ...agents.settings import Settings, keys_with, options, sections
+from pydantic.fields import FieldInfo
+
+from ...agents.settings import Settings, options, sections, traits
 from ...envs import UsageError
 from ..registry import ALGORITHMS
 
 
 def refuse_unknown_keys(values: Mapping[str, Any], cls: type[Settings]) -> None:
     """A section knows only its own keys. With all those of `cls`, this can say where a key belongs."""
+    known = dict(options(cls)) | cls.model_fields
     for key in sorted(values.keys() - cls.model_fields.keys()):
-        raise UsageError(f"unknown key {key!r}{question([*map(repr, near_settings(key, cls))])}")
+        raise UsageError(f"unknown key {key!r}{question([*map(repr, near_settings(key, known))])}")
     added = {f"algorithm.{key}" for record in ALGORITHMS.parts.values() for key in record.defaults}
-    for table, section in sorted(sections(cls).items()):
+    for table in sorted(sections(cls)):
         for key in values[table] if isinstance(values.get(table), Mapping) else ():
-            if key not in section.model_fields and f"{table}.{key}" not in added and (meant := _same(key, cls)):
+            if f"{table}.{key}" not in {*known, *added} and (meant := _same(key, known)):
                 above = "; it belongs at the top level, above the first [table]"
-                hint = above if key in cls.model_fields else question([*map(repr, meant)])
+                hint = above if key in known else question([*map(repr, meant)])
                 raise UsageError(f"[{table}] unknown key {key!r}{hint}")
 
 
-def near_settings(name: str, cls: type[Settings]) -> list[str]:
-    """The dotted names of `_same`, or else the nearest in spelling: first in the section named, then anywhere."""
-    if same := _same(name, cls):
+def near_settings(name: str, known: Mapping[str, FieldInfo]) -> list[str]:
+    """Of the `known` dotted names, those of `_same`, or else the nearest in spelling, first in the section named."""
+    if same := _same(name, known):
         return same
-    known = _names(cls)
     neighbours = [each for each in known if each.rpartition(".")[0] == name.rpartition(".")[0]]
     for among in neighbours, known:
         if nearest := difflib.get_close_matches(_key(name), map(_key, among), n=1, cutoff=0.75):
@@ -39,15 +41,11 @@ def question(meant: list[str]) -> str:
     return f"; did you mean {' or '.join(meant)}?" if meant else ""
 
 
-def _same(name: str, cls: type[Settings]) -> list[str]:
+def _same(name: str, known: Mapping[str, FieldInfo]) -> list[str]:
     """The settings that are `name` in another section, or in another library."""
     key = _key(name)
-    found = [ours for ours, theirs in keys_with("elsewhere", cls).items() if key in theirs.split()]
-    return found + [each for each in _names(cls) if key in (_key(each), each.replace(".", "_"))]
-
-
-def _names(cls: type[Settings]) -> list[str]:
-    return [*dict(options(cls)), *sections(cls)]
+    found = [each for each, field in known.items() if key in traits(field).get("elsewhere", "").split()]
+    return found + [each for each in known if key in (_key(each), each.replace(".", "_"))]
 
 
 def _key(name: str) -> str:

@@ -1,9 +1,14 @@
+import re
 from pathlib import Path
 
 import pytest
 
+from turngym.agents.settings import keys_with, options
 from turngym.envs import UsageError
+from turngym.envs.support.redaction import ROW_KEYS
 from turngym.rl import Algorithm, TrainConfig, Trainer, read_settings, register_algorithm
+from turngym.rl.algorithms.config import AlgorithmConfig, RowSource
+from turngym.rl.algorithms.records import BUILT_IN
 from turngym.rl.config.files import merged
 from turngym.rl.registry import ALGORITHMS
 from turngym.rl.run.folder import RunFolder
@@ -40,6 +45,11 @@ ROOT = Path(__file__).parents[3]
         ({"algorithm": {"sample_strategy": "mix"}, "data": "x.jsonl"}, "need each other"),
         ({"algorithm": "remax", "buffer": {"replay": 1}}, "no use for buffer.replay"),
         ({"algorithm": "dpo", "group_size": 8}, "one pair"),
+        ({"extra_body": {"seed": ""}}, "extra_body is for a model named openai:NAME"),
+        ({"algorithm": {"vf_coef": 0.5}}, "would ignore algorithm.vf_coef"),
+        ({"algorithm": {"name": "opmd", "clip_range_low": 0.1}}, "would ignore algorithm.clip_range_low"),
+        ({"algorithm": {"name": "ppo", "advantage": "ppo", "mu": 0.5}}, "would ignore algorithm.mu"),
+        ({"algorithm": {"max_rounds": 2}}, "would ignore algorithm.max_rounds"),
         ({"env": "E", "reward": "exact"}, "set one of the two"),
     ],
 )
@@ -98,13 +108,17 @@ def test_a_setting_that_is_assigned_later_is_checked_too():
         Trainer(config)
 
 
-def test_the_flags_of_the_records():
-    def having(flag):
-        return {name for name in ("grpo", "ppo", "sft", "dpo", "mix") if getattr(ALGORITHMS[name], flag)}
+def test_an_option_is_declared_for_parts_that_exist():
+    """A misspelt part would make the algorithms that read the option refuse it."""
+    parts = [part.partition(":") for each in keys_with("only_for", AlgorithmConfig).values() for part in each.split()]
+    named = {(kind, name) for kind, _, names in parts if names for name in names.split(",")}
+    assert named and named <= {part for record in BUILT_IN for part in record.default_config().items()}
 
-    assert having("use_critic") == {"ppo"} and having("use_rollout") == {"mix"}
-    assert having("use_reference") == {"ppo", "dpo"} and having("use_advantage") == {"grpo", "ppo", "mix"}
-    assert having("can_balance_batch") == {"grpo", "ppo", "mix", "sft"}
+
+def test_every_option_that_holds_rows_is_known_as_one_to_the_search_for_secrets():
+    """That search lies below the settings, so it cannot read their declarations."""
+    holding = [name for name, field in options(TrainConfig) if field.metadata == [*RowSource.__metadata__]]
+    assert {name.rpartition(".")[2] for name in holding} == ROW_KEYS - {"eval_tasks"}
 
 
 def test_an_algorithm_may_add_an_option_of_its_own():
@@ -131,6 +145,11 @@ def test_paths_in_a_file_are_found_beside_it_and_other_names_are_left_alone(tmp_
     assert read_settings(tmp_path / "run.toml") == expected
 
 
-@pytest.mark.parametrize("file", sorted(ROOT.glob("examples/**/*.toml")), ids=lambda file: file.name)
-def test_every_example_is_a_valid_config(file):
-    assert TrainConfig(**read_settings(file)).steps > 0
+def test_every_example_is_a_valid_config_whose_code_is_there(subtests):
+    files = sorted(ROOT.glob("examples/**/*.toml"))
+    assert files
+    for file in files:
+        with subtests.test(file.name):
+            TrainConfig(**(settings := read_settings(file)))
+            code = re.findall(r"""'([^']*\.py)(?::\w+)?'""", str(settings))
+            assert all(Path(each).is_absolute() for each in code)  # Only a file that is found gets its full path.
