@@ -26,7 +26,7 @@ _STAND_IN = re.compile(
     r"|(?:\w+\.)*(?:password|api_key|environ|getenv)|is|must|to|and|or|for|with|followed|flag|option|required"
 )
 """What stands where a secret would: a dummy, a switch, a name in code, or the next word of a sentence."""
-_MOST_ITEMS, _MOST_LEVELS = 1000, 16
+_MOST_ITEMS, _MOST_LEVELS, _LONGEST = 1000, 16, 100_000
 _ALWAYS = (
     r"(?:pass(?:word|wd|phrase)|api[_-]?keys?|(?:access|secret|private|subscription)[_-]?key|authorization"
     r"|(?:access|auth|api|bearer|refresh|hf)[_-]?token|(?:client|api|app)[_-]?secret|(?<=;)pwd)"
@@ -198,7 +198,7 @@ def _replace(spellings: dict[str, str]) -> None:
 def _learn(key: str, value: Any) -> Any:
     if _is_secret(key, value):
         _add(str(value))
-    if isinstance(value, str):
+    if isinstance(value, str) and len(value) <= _LONGEST:  # What a corpus quotes is not the user's secret.
         _learn_forms(value)
         named = [value] if _names_variable(key) or key == "pass_env" else VARIABLE.findall(value)
         for held in filter(None, map(os.environ.get, named)):
