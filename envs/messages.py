@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from .contract import Message
-from .support.values import snapshot, without_arrays
+from .support.values import is_gap, snapshot, to_json, without_arrays
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 """Where templates and APIs keep the reasoning of a reply."""
@@ -75,17 +75,28 @@ def _message(given: Any) -> Message:
         raise ValueError(f"a message needs a `role` and `content`, unlike {reprlib.repr(given)}")
     if len(given) == 2 and type(given.get("content")) is str and given["role"] != "function":
         return dict(given)
-    message = {key: snapshot(without_arrays(value)) for key, value in given.items() if value is not None}
+    message = {key: snapshot(without_arrays(value)) for key, value in given.items() if not is_gap(value)}
     for key in _MEDIA:
         if (media := message.pop(key, None)) is not None and not (isinstance(media, list | str) and not media):
             raise ValueError(f"a message has `{key}`, and turngym reads only text")
     calls = objects_in(message.pop("tool_calls", None), "tool_calls")
     calls += objects_in(message.pop("function_call", None), "function_call")  # OpenAI's older form, as is the role
+    message["role"] = "tool" if message["role"] == "function" else message["role"]
+    if message["role"] == "tool" and "content" in given and _is_value(result := message.setdefault("content", "")):
+        message["content"] = to_json(result, ensure_ascii=False)
     if not (calls or "content" in message):
         raise ValueError(f"a message needs a `role` and `content`, unlike {reprlib.repr(given)}")
-    message["role"] = "tool" if message["role"] == "function" else message["role"]
     message["content"] = content_text(message.get("content"))
     return message | {"tool_calls": [_call(call) for call in calls]} if calls else message
+
+
+def _is_value(result: Any) -> bool:
+    """Whether a tool's result is a number, a record or a list of those, and so neither text nor a message's parts."""
+    if isinstance(result, list):
+        return bool(result) and all(isinstance(item, str) or _is_value(item) for item in result)
+    return isinstance(result, int | float) or (
+        isinstance(result, dict) and not result.keys() & {"type", "text", *_MEDIA}
+    )
 
 
 def _call(given: Mapping[str, Any]) -> dict[str, Any]:

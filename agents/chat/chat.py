@@ -18,7 +18,7 @@ from ...envs.messages import normalised
 from ..types import ContextFullError, TokenSequence, Tools, Transcript, is_open
 from .choices import Choices
 from .omissions import outline, require_whole
-from .template import MARK, Template, unmarked
+from .template import INSERT, MARK, Template, unmarked
 from .writing import write_last
 
 _LONGEST_CACHED = 1 << 14
@@ -187,8 +187,16 @@ class Chat:
             goes_on = is_open(messages[:at]) and at - 1 not in learned
             self._require_written(messages[: at + 1], tools, not turn, goes_on)
             context, reply = write_last(self.template, messages[: at + 1], tools, goes_on)
-            self.advance(transcript, context)
-            tokens = self._encode(reply)
+            self.advance(transcript, context.replace(INSERT, MARK))
+            pieces = reply.split(INSERT)
+            for number, piece in enumerate(pieces[:-1]):
+                is_own = number % 2 == 0
+                for token in self._encode(piece):
+                    transcript.sequences[-1].append(token, int(is_own), 0.0, turn if is_own else -1)
+                transcript.text += unmarked(piece)
+            if len(pieces) % 2 == 0:  # The episode ended before the model went on.
+                continue
+            tokens = self._encode(pieces[-1])
             end = next((at for at, token in enumerate(tokens) if token in self.end_ids), None)
             # A template may not tell calls in the content from text, but the result that follows does.
             calls = "tool_calls" in messages[at] or any(each["role"] == "tool" for each in messages[at + 1 : at + 2])

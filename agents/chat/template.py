@@ -18,6 +18,8 @@ from ..types import Tools, assistant_message, common_length, is_open
 from .calls import CALLS_IN_CONTENT
 
 MARK = "\ufdd0"  # a noncharacter, which Unicode reserves for such internal use
+INSERT = "\ufdd1"
+"""In a reply to learn from, it stands before and after each text that the environment wrote there."""
 ANSWER, REASONING = "Goodbye", "Pondering"
 SAMPLE_CALLS = [
     ToolCall("sample001", "Alpha", {"Bravo": "Charlie", "Delta": "Echo"}),
@@ -111,9 +113,8 @@ class Template:
         called = attempt(_QUESTION, call, tools=SAMPLE_TOOLS)
         self._wants_json_text = "Charlie" not in called.replace("{'Bravo': 'Charlie'", "")
         listed = attempt(_QUESTION, tools=SAMPLE_TOOLS)
-        if SAMPLE_CALLS[1].name in listed and "Charlie" not in attempt(
-            _QUESTION, call, tools=SAMPLE_TOOLS
-        ):  # in either form
+        called = attempt(_QUESTION, call, tools=SAMPLE_TOOLS)  # now in the form that it wants
+        if SAMPLE_CALLS[1].name in listed and "Charlie" not in called:
             tags = (tag for tag in CALLS_IN_CONTENT if tag in listed or tag in self.tokenizer.added_tokens_encoder)
             self.write_calls = CALLS_IN_CONTENT.get(next(tags, ""))
         for token in self.tokenizer.added_tokens_decoder.values():  # some role markers are not declared special

@@ -3,7 +3,7 @@
 from ...envs import Message
 from ...envs.messages import REASONING_KEYS
 from ..types import Tools, assistant_message
-from .template import Template, shared_length
+from .template import INSERT, Template, shared_length
 
 
 def write_last(template: Template, messages: list[Message], tools: Tools, goes_on: bool) -> tuple[str, str]:
@@ -23,7 +23,8 @@ def write_last(template: Template, messages: list[Message], tools: Tools, goes_o
         reply = _with_reasoning(template, reply, None)
     content = template.escape(reply["content"], True)
     reasoning, closed, _ = content.removeprefix(thinking.opener).partition(thinking.closer)
-    if goes_on or (closed and reasoning.strip() not in added):  # the template drops even the newest reasoning
+    # The template may drop even the newest reasoning, or all but the last of a continued reply.
+    if goes_on or (closed and (INSERT in content or reasoning.strip() not in added)):
         if template.opens_thinking(context) and not goes_on:
             content = content.removeprefix(thinking.opener).lstrip()
         return context, content + _calls(template, earlier, reply, tools)

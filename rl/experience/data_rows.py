@@ -4,17 +4,19 @@ import contextlib
 import itertools
 import math
 import numbers
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from ...agents.chat.arguments import Schema
+from ...agents.chat.template import INSERT
 from ...agents.types import Tools
 from ...envs import Message
 from ...envs.messages import from_json, normalised, objects_in
 from ...envs.support.values import is_gap, without_arrays
 from ...envs.tasks.files.columns import Columns
-from ...interactions import Episode
+from ...interactions import Episode, Turn
 from ...interactions.files import from_record
 
 COLUMNS = Columns(
@@ -115,6 +117,8 @@ def _played(episode: Episode) -> Iterator[Dialogue]:
     places = [turn.message for turn in episode.turns if turn.message is not None and turn.message < len(log)]
     places = places or _replies(log)[::-1][: len(episode.turns)][::-1]
     system = [{"role": "system", "content": episode.info["system"]}] if episode.info.get("system") else []
+    for at, pairs in itertools.groupby(zip(places, episode.turns, strict=False), lambda pair: pair[0]):
+        log[at]["content"] = _with_inserts_marked(log[at]["content"], [turn for _, turn in pairs])
     start, learned = 0, []
     for number, (turn, at) in enumerate(zip(episode.turns, places, strict=False), 1):
         learned += [at] if at not in learned else []  # A reply that was continued took several turns.
@@ -125,6 +129,24 @@ def _played(episode: Episode) -> Iterator[Dialogue]:
             start, learned, tools = end, [], turn.info.get("tools", tools)
 
 
+def _with_inserts_marked(content: str, turns: list[Turn]) -> str:
+    """A reply that took these `turns`, with `INSERT` before and after what the environment wrote between them."""
+    pieces, start = [], 0
+    for turn, following in zip(turns, [*turns[1:], None], strict=True):
+        if not turn.info.get("continue") or (at := content.find(turn.action, start)) < 0:
+            break
+        end = at + len(turn.action)
+        if following is None:
+            return INSERT.join([*pieces, content[start:end], content[end:]])
+        # The last action may also stand in the text before it, as an answer does in a search result.
+        action = re.escape(following.action) + ("" if following.info.get("continue") else r"\Z")
+        opening = rf"(?:<think>\s*)?{re.escape(following.reasoning)}" if following.reasoning else action
+        if resumed := re.compile(opening).search(content, end):
+            pieces += content[start:end], content[end : resumed.start()]
+            start = resumed.start()
+    return INSERT.join([*pieces, content[start:]])
+
+
 def _chat(row: Mapping[str, Any], prompt: Any, reply: Any) -> Example:
     before, after = [] if prompt is None else _messages(prompt, "user"), _messages(reply, "assistant")
     # Many preference files repeat the prompt in both answers, and some with a system message before it.
@@ -132,19 +154,23 @@ def _chat(row: Mapping[str, Any], prompt: Any, reply: Any) -> Example:
         after = after[len(before) :]
     elif isinstance(prompt, str) and after and after[0]["role"] in ("system", "developer", "user"):
         before = []
-    if not _replies(after):
-        roles = ", ".join(dict.fromkeys(repr(message["role"]) for message in after))
-        raise ValueError("no message of the assistant's is there to learn" + f", only of {roles}" * bool(roles))
-    if (first := (before + after)[0]["role"]) == "assistant":
-        raise ValueError("the assistant speaks first, with no prompt")
-    if row.get("system") and first not in ("system", "developer"):
+    if row.get("system") and not any(each["role"] in ("system", "developer") for each in (before + after)[:1]):
         before = _messages(row["system"], "system") + before
     messages = normalised(before + after)  # As a whole, so that a result finds the name of its call.
-    tools = [_unpadded(tool) for tool in objects_in(row.get("tools"), "tools")]
-    for call in (call for message in messages for call in message.get("tool_calls", ())):
-        call["function"]["arguments"] = _arguments(call["function"], tools)
+    # A greeting that opens the conversation has no context to be learned in. `weight` is from OpenAI's format.
+    learned = [at for at in _replies(messages, len(before) or 1) if messages[at].get("weight") != 0]
+    if not learned:
+        roles = ", ".join(dict.fromkeys(repr(message["role"]) for message in after))
+        cause = "no message of the assistant's is there to learn" + f", only of {roles}" * bool(roles)
+        raise ValueError("the assistant speaks first, with no prompt" if _replies(messages[:1]) else cause)
+    calls = [call["function"] for message in messages for call in message.get("tool_calls", ())]
+    older = objects_in(row.get("functions"), "functions") if calls else []  # OpenAI's older form of `tools`
+    functions = [{"type": "function", "function": each} for each in older]
+    tools = [_unpadded(tool) for tool in objects_in(row.get("tools"), "tools") + functions]
+    for call in calls:
+        call["arguments"] = _arguments(call, tools)
     strings = (prompt, reply) if isinstance(prompt, str) and isinstance(reply, str) else None
-    return Example([Dialogue(messages, _replies(messages, len(before)), tools or None)], strings=strings)
+    return Example([Dialogue(messages, learned, tools or None)], strings=strings)
 
 
 def _alternating(messages: Any) -> Any:

@@ -149,6 +149,19 @@ def test_other_spellings_of_a_conversation_train_the_same_tokens(name, changes):
 
 
 @pytest.mark.parametrize(
+    ("value", "text"), [(21, "21"), ({"city": "Köln"}, '{"city": "Köln"}'), ([{"n": 1}], '[{"n": 1}]'), (None, "")]
+)
+def test_a_result_that_is_a_value_is_shown_as_json(value, text):
+    rows = [{"messages": [*TALK[:3], result("find", each), TALK[-1]], "tools": TOOLS} for each in (value, text)]
+    assert read(chat_of("qwen2_5"), rows[:1]) == read(chat_of("qwen2_5"), rows[1:])
+
+
+def test_functions_are_tools():
+    rows = [{"messages": TALK, "tools": TOOLS}, {"messages": TALK, "functions": [each["function"] for each in TOOLS]}]
+    assert read(chat_of("qwen2_5"), rows[:1]) == read(chat_of("qwen2_5"), rows[1:])
+
+
+@pytest.mark.parametrize(
     ("name", "messages", "cause"),
     [
         ("qwen2_5", [said("human", "a"), assistant("b")], "message 2, whose role is 'human'"),

@@ -45,6 +45,9 @@ def learned(agent, source, schema="sft", count=1):
         ({"prompt": user("a"), "completion": assistant("b")}, "b|"),
         ({"prompt": "a", "completion": "b", "messages": math.nan, "tools": ""}, "b|"),
         (["a", "b", "c", "d"], "b|d|"),
+        ({"messages": [assistant("Welcome"), user("a"), assistant("b")]}, "b|"),
+        ({"messages": [user("a"), assistant("b") | {"weight": 0}, user("c"), assistant("d") | {"weight": 1}]}, "d|"),
+        ({"messages": [user("a"), assistant("b") | {"tool_calls": math.nan}]}, "b|"),
         ({"text": "hello"}, "ello|"),
         ("hello", "ello|"),
     ],
@@ -199,6 +202,26 @@ def test_an_episode_without_tokens_is_learned_in_the_contexts_that_its_agent_saw
     own = recite(speaker(["x", "y", "z"], agent.chat), *steps)
     (read,), _ = Dataset([played], "sft", 0).read(0, 1, agent, 4096)
     assert [(s.tokens, s.mask, s.turns) for s in read.sequences] == [(s.tokens, s.mask, s.turns) for s in own.sequences]
+
+
+@pytest.mark.parametrize("template", ["qwen2_5", "qwen3", "gptoss"])
+@pytest.mark.parametrize(
+    ("replies", "turns"),
+    [
+        (["find a", "find b", "Paris"], 3),
+        (["find a", "<think>hm</think>find b", "<think>so</think>Paris"], 3),
+        (["a"], 1),
+    ],
+)
+def test_text_that_the_environment_wrote_into_a_reply_is_seen_and_not_learned(template, replies, turns):
+    steps = "q", ("[Rome]", {"continue": True}), ("[Paris, a city]", {"continue": True}), "end"
+    played = recite(speaker(replies, chat_of("smollm2")), *steps, max_turns=turns)
+    played = replace(played, sequences=[])
+    student = speaker([], chat_of(template))
+    (text,) = learned(student, [played])
+    assert "".join(replies) in text and "[" not in text and text.endswith("a") == (turns == 1)
+    (read,), _ = Dataset([played], "sft", 0).read(0, 1, student, 4096)
+    assert turns == 1 or played.messages[1]["content"] in student.chat.decode(read.sequences[0].tokens)
 
 
 def test_rows_that_are_refused_add_nothing():
