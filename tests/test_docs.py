@@ -101,7 +101,9 @@ def test_links_lead_to_files_and_headings(page):
 def test_the_files_settings_and_flags_that_the_text_names_exist(page, capsys):
     code = re.findall(r"`([^`\n]+)`", prose(page))
     folders = "envs|agents|interactions|rl|cli|tests|examples|benchmarks|docs"
-    files = {file for text in code for file in re.findall(rf"(?<![\w/.])(?:{folders})/[a-z0-9_/]+\.\w+", text)}
+    commands = [block for language, block in manual.blocks(page) if language == "sh"]
+    path = rf"(?<![\w/.])(?:{folders})/[a-z0-9_/]+(?:\.\w+|(?!\w))"
+    files = {file for text in code + commands for file in re.findall(path, text)}
     assert not {file for file in files if not (ROOT / file).exists()}
 
     settings = dict(options(TrainConfig))
@@ -117,6 +119,11 @@ def test_the_files_settings_and_flags_that_the_text_names_exist(page, capsys):
             main([words[1], "--help"])
             offered = capsys.readouterr().out
             assert not [flag for flag in flags if flag not in offered]
+
+
+@each_page(PAGES)
+def test_no_install_line_looks_for_turngym_on_pypi(page):
+    assert not re.findall(r"pip install ['\"]?turngym(?![^@\n]*@)", page.read_text())
 
 
 def test_the_readme_trains_with_the_settings_of_the_demo(project):
