@@ -20,12 +20,12 @@ from ...envs.tasks.files.decoding import read_text
 from ...envs.tasks.files.reading import as_given
 from ..algorithms.config import AlgorithmConfig
 from ..registry import ALGORITHMS
-from .saved import is_run, with_trained_model
+from .saved import is_run, record_of, trained_weights
 from .settings import RolloutConfig, TrainConfig
 
 _PATH_KEYS = {name.rpartition(".")[2]: kind for name, kind in keys_with("path", TrainConfig).items()}
-_PATH_KEYS |= dict.fromkeys(ROW_KEYS, "any")
 """By their last names, since the members of a mixture and the table of a reward have these keys too."""
+_PATH_KEYS["eval_tasks"] = "any"  # Only a member of a mixture has it.
 _CODE_KEYS = {"reward", "tools", "name", "opponent", "describe", "parse"}
 """Where `file.py:name` is code to load, in `env_args` too."""
 _NAMED_TABLES = {"algorithm", *keys_with("named", TrainConfig)}
@@ -70,10 +70,17 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
 def without_training(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """What a training run's settings say about playing, with the weights that it learned. Its folder stays its own."""
     training = values.keys() & (TrainConfig.model_fields.keys() - RolloutConfig.model_fields.keys())
-    if not training and not is_run(values.get("output_dir")):
+    run, model = values.get("output_dir"), values.get("model")
+    if not training and not is_run(run):
         return dict(values)
+    # A live model was trained in place, and one that `changes` names takes the place of the run's.
+    if is_run(run) and isinstance(model, str | os.PathLike) and "model" not in changes:
+        trained = str(record_of(run).get("settings", {}).get("model"))
+        if Path(trained).name != Path(model).name and not is_run(model):
+            raise UsageError(f"{run} holds a run of {trained}, not of {model}; say which to play with --model")
+        values = {**values, "model": trained_weights(str(run)), "tokenizer": None}  # It is saved with the weights.
     dropped = {*training, "output_dir", *(changes.keys() & {"tasks"})}
-    return {key: value for key, value in with_trained_model(values, changes).items() if key not in dropped}
+    return {key: value for key, value in values.items() if key not in dropped}
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,18 +30,6 @@ def trained_weights(run: str | os.PathLike[str]) -> str:
     if not steps:
         raise UsageError(f"the run {run} has saved no weights yet; to play another model, give it as --model")
     return str(steps[max(steps)])
-
-
-def with_trained_model(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings whose `output_dir` holds their run stand for what it learned, unless `changes` names a model."""
-    run, model = settings.get("output_dir"), settings.get("model")
-    # A live model was trained in place.
-    if "model" in changes or not is_run(run) or not isinstance(model, str | os.PathLike):
-        return dict(settings)
-    trained = str(record_of(run).get("settings", {}).get("model"))
-    if Path(trained).name != Path(model).name and not is_run(model):
-        raise UsageError(f"{run} holds a run of {trained}, not of {model}; say which to play with --model")
-    return {**settings, "model": trained_weights(str(run)), "tokenizer": None}  # It is saved with the weights.
 
 
 def checkpoints_in(run: Path) -> list[Path]:
