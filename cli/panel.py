@@ -5,7 +5,6 @@ import time
 from collections import deque
 from datetime import timedelta
 from statistics import fmean
-from typing import TYPE_CHECKING
 
 from rich.live import Live
 from rich.panel import Panel
@@ -14,11 +13,8 @@ from rich.table import Table
 from rich.text import Text
 
 from ..interactions import Episode
-from ..rl.run.observers import Printer
+from ..rl.run.observers import Observed, Printer
 from .display import console, say
-
-if TYPE_CHECKING:
-    from ..rl.trainer import Trainer
 
 _BARS = "▁▂▃▄▅▆▇█"
 _WIDTH = 40
@@ -33,7 +29,7 @@ class Terminal(Printer):
     def write(self, line: str) -> None:
         say(line, "bold" if line.startswith("eval") else "yellow" if line.startswith("diagnosis") else None)
 
-    def started(self, trainer: Trainer) -> None:
+    def started(self, trainer: Observed) -> None:
         super().started(trainer)
         self._step = trainer.progress.step
         if console.is_terminal and not console.is_dumb_terminal:

@@ -8,16 +8,17 @@ import importlib
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
+from .. import rl
+from ..agents import Agent
 from ..agents.remote.api import is_api
 from ..envs import EnvError, name_of
 from ..interactions import Summary
 from ..rl.config.files import merged, read_settings, refuse_recorded_objects, without_training
 from ..rl.config.saved import is_run, numbered, step_of
 from ..rl.config.settings import RolloutConfig, TrainConfig
-from ..rl.evaluation import Evaluator, evaluator_for, load_policy
-from ..rl.experience.collector import Collector, agent_for, check_sources
+from ..rl.evaluation import Evaluator, agent_for, evaluator_for, load_policy
+from ..rl.experience.collector import Collector, check_sources
 from ..rl.registry import TRAINERS
 from ..rl.run.folder import EVALUATIONS, RunFolder, append_line, fresh_folder, new_folder, require_unused
 from ..rl.run.observers import Printer, by_variant, headline
@@ -25,16 +26,15 @@ from .display import counted, say, show_endings, show_game, show_typical_game
 from .flags import Values
 from .panel import Terminal
 
-if TYPE_CHECKING:
-    from ..rl.trainer import Trainer
-
 
 def train(settings: Values, flags: Values) -> None:
     """Train a model. Given a run's folder, or the same command with an output_dir, it resumes."""
     refuse_recorded_objects(merged(settings, flags))
     config = TrainConfig(**merged(settings, flags))
     if config.mode == "bench":
-        return _bench(config)
+        _import_libraries(config)
+        rl.bench(config, Printer().evaluated)
+        return
     if (folder := RunFolder(config)).finished:
         return say(f"This run has finished; its model is in {folder.path / 'model'}. Raise --steps to go on.")
     if not folder.checkpoints():  # Those may hold rows that were pushed.
@@ -55,7 +55,7 @@ def train(settings: Values, flags: Values) -> None:
         _show_outcome(trainer)
 
 
-def _show_outcome(trainer: Trainer) -> None:
+def _show_outcome(trainer: rl.Trainer) -> None:
     path = trainer.folder.path
     files = numbered(path, "episodes", ".jsonl") or numbered(path, "eval/episodes", ".jsonl")
     for file in dict.fromkeys(files[:1] + files[-1:]):
@@ -68,19 +68,10 @@ def _show_outcome(trainer: Trainer) -> None:
 
 
 def _explore(config: TrainConfig) -> None:
-    from ..rl.explorer import explore
-
     def show(stats: dict[str, float]) -> None:
         say("  ".join([f"{stats['groups']} groups by the weights of step {stats['version']}", *headline(stats)]))
 
-    show_endings(explore(config, log_fn=show))
-
-
-def _bench(config: TrainConfig) -> None:
-    from ..rl.explorer import bench
-
-    _import_libraries(config)
-    bench(config, Printer().evaluated)
+    show_endings(rl.explore(config, log_fn=show))
 
 
 def rollout(settings: Values, flags: Values) -> None:
@@ -157,7 +148,7 @@ def _import_libraries(config: RolloutConfig) -> None:
 
 
 @contextlib.contextmanager
-def _started(config: RolloutConfig, agent: Any, label: str) -> Iterator[Path]:
+def _started(config: RolloutConfig, agent: Agent, label: str) -> Iterator[Path]:
     """Hold the folder for the episodes, and say who plays."""
     folder = config.output_dir.expanduser() if config.output_dir else new_folder(label)
     lines = {"model": name_of(config.model), "path": getattr(agent, "path", None), "output": folder}

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from .. import rl
 from ..envs import EnvError
 from ..rl.config.files import read_settings, refuse_recorded_objects
 from .display import say
@@ -25,11 +26,9 @@ def sweep(
     gpus
         For each trial: one if there are any.
     """
-    from ..rl.sweeps import sweep
-
     settings = read_settings(config) | ({"output_dir": output_dir} if output_dir else {})
     refuse_recorded_objects(settings)
-    trials = sweep(settings, file, cpus, gpus)
+    trials = rl.sweep(settings, file, cpus, gpus)
     keys = list(dict.fromkeys(key for trial in trials for key in trial.values))
     rows = [["rank", "score", "step", *keys, "folder"]]
     for rank, trial in enumerate(trials, 1):

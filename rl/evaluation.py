@@ -9,17 +9,24 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from .. import agents
+from ..agents import Agent
+from ..agents.remote.api import is_api
 from ..envs import UsageError
 from ..envs.tasks.identity import task_identity
 from ..interactions import Episode, InteractionConfig, Summary
 from ..interactions.summary import Tally
 from .config.files import merged, refuse_recorded_objects, without_training
 from .config.settings import RolloutConfig, TrainConfig
-from .experience.collector import Collector, TextFunction, agent_for, call_with_text, output_of
+from .experience.collector import Array, Collector, TextFunction, call_with_text, local_agent, output_of
 from .intervals import pass_at_k, reward_interval, success_interval
 from .run.folder import fresh_folder, require_unused
+
+if TYPE_CHECKING:
+    from ..agents.sampling.drawing import Guide
+    from .learner.heads import Heads
 
 
 class Evaluator:
@@ -44,7 +51,7 @@ class Evaluator:
     def groups(self) -> int:
         return self.config.eval.groups or (64 if self.collector.tasks is None else len(self.collector.tasks))
 
-    def _variants(self, heads: Any = None) -> Iterator[tuple[str, InteractionConfig, Any]]:
+    def _variants(self, heads: Heads | None = None) -> Iterator[tuple[str, InteractionConfig, Guide | None]]:
         """For each combination of list-valued settings: the suffix of its keys, how to sample, and the guide."""
         settings, base = self.config.eval, self.config.interaction
         steered = heads is not None and heads.guide(1.0) is not None
@@ -64,8 +71,8 @@ class Evaluator:
 
     def run(
         self,
-        agent: Any,
-        heads: Any = None,
+        agent: Agent,
+        heads: Heads | None = None,
         step: int = 0,
         folder: Path | None = None,
         watch: Callable[[Iterable[Episode]], Iterable[Episode]] = iter,
@@ -83,7 +90,9 @@ class Evaluator:
                     results |= {key + suffix: value for key, value in self._measure(watch(episodes), agent).items()}
         return results
 
-    def sample(self, agent: Any, heads: Any, prompts: Any, length: int | None, count: int | None) -> list[str]:
+    def sample(
+        self, agent: Agent, heads: Heads | None, prompts: Any, length: int | None, count: int | None
+    ) -> list[str]:
         """Replies to `count` of the prompts in turn, drawn afresh at each call as the first variant draws them."""
         if isinstance(prompts, str) or not len(prompts):
             raise UsageError("sample takes a list of prompts")
@@ -99,7 +108,7 @@ class Evaluator:
             episodes = sorted(played, key=lambda episode: episode.task["place"])
         return [output_of(episode, interaction.stop_sequences) for episode in episodes]
 
-    def _measure(self, episodes: Iterable[Episode], agent: Any) -> dict[str, float]:
+    def _measure(self, episodes: Iterable[Episode], agent: Agent) -> dict[str, float]:
         summary, kept = Summary(), []
         tasks, groups = defaultdict[tuple[str, Hashable], Tally](Tally), defaultdict[int, Tally](Tally)
         for episode in episodes:
@@ -121,14 +130,14 @@ class Evaluator:
         if self.metric_fn and kept:
             stops = self.config.interaction.stop_sequences
             for name, values in call_with_text(self.metric_fn, kept, agent, stops).items():
-                values = values.tolist() if hasattr(values, "tolist") else values
+                values = values.tolist() if isinstance(values, Array) else values
                 results[f"metrics/{name}"] = statistics.fmean(values if isinstance(values, Iterable) else [values])
         return results
 
 
 @contextlib.contextmanager
-def _guided(agent: Any, guide: Any) -> Iterator[None]:
-    if guide is None:
+def _guided(agent: Agent, guide: Guide | None) -> Iterator[None]:
+    if guide is None or not isinstance(agent, agents.ModelAgent):
         yield
         return
     before, agent.guide = agent.guide, guide
@@ -164,10 +173,19 @@ def evaluator_for(
     return evaluator
 
 
-def load_policy(config: RolloutConfig) -> tuple[Any, Any]:
+def agent_for(config: RolloutConfig) -> Agent:
+    """The config's agent, for playing only."""
+    if config.backend != "vllm":
+        return local_agent(config)
+    from .experience.weight_sync import served_agent
+
+    return served_agent(config)
+
+
+def load_policy(config: RolloutConfig) -> tuple[Agent, Heads | None]:
     """The config's agent, and the heads that were saved beside its model, if they steer sampling."""
     agent = agent_for(config)
-    if not isinstance(config.model, str | Path) or not hasattr(agent, "guide"):
+    if is_api(config.model) or not (isinstance(config.model, str | Path) and isinstance(agent, agents.ModelAgent)):
         return agent, None
     from .learner.heads import saved_heads
 
@@ -191,5 +209,6 @@ def evaluate(
     if isinstance(config, TrainConfig):
         settings["steps"] = config.steps
     evaluator = evaluator_for(settings, changes, reward_fn, metric_fn)
+    agent, heads = load_policy(evaluator.config)  # First, so that a model that is refused leaves no folder.
     with fresh_folder(evaluator.config.output_dir), evaluator.collector.pool:
-        return evaluator.run(*load_policy(evaluator.config), folder=evaluator.config.output_dir)
+        return evaluator.run(agent, heads, folder=evaluator.config.output_dir)

@@ -1,26 +1,31 @@
-"""The modes that train nothing: `explore` plays for a trainer in another process, and `bench` rates its checkpoints."""
+"""Beside a trainer in another process: `explore` plays for it, and `bench` evaluates its checkpoints."""
 
 import contextlib
 import gc
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors.torch import load_file
 
-from ..envs import UsageError, name_of
+from ..agents import ModelAgent
+from ..envs import UsageError
 from ..interactions import Episode, Summary
 from ..interactions.episode import in_order
+from .config.saved import checkpoints_in, step_of
 from .config.settings import TrainConfig
 from .evaluation import evaluate
 from .experience.buffers import Patience, weights_file
-from .experience.collector import Collector, TextFunction, agent_for
-from .experience.weight_sync import Actor, Served
+from .experience.collector import Collector, TextFunction, model_agent
+from .experience.weight_sync import VllmSync, WeightSync
 from .learner.copies import ModelCopier
 from .learner.weights import prepare
-from .run.folder import RunFolder, append_line, step_of
+from .run.folder import RunFolder, append_line
+
+if TYPE_CHECKING:
+    from .experience.database import Database
 
 Log = Callable[[dict[str, float]], Any]
 
@@ -39,18 +44,19 @@ def explore(
     collector = Collector(config, reward_fn)
     collector.require_game()
     collector.split_off()
-    database = Database(RunFolder(config, **({"reward_fn": name_of(reward_fn)} if reward_fn else {})))
-    actor, summary = _actor(config, logit_mask), Summary()
+    database = Database(RunFolder(config, reward_fn=reward_fn))
+    sync, summary = _weight_sync(config, logit_mask), Summary()
+    database.join()
     if not config.algorithm.sft_warmup_steps:
         database.ask_for(range(min(config.most_stale + 1, config.steps) * config.groups))
     loaded = None
-    with collector.pool, contextlib.closing(actor), _alive(database, config.buffer.lease):
+    with collector.pool, contextlib.closing(sync), _alive(database, config.buffer.lease):
         while numbers := _wait_for_work(database, config):
             if (version := database.state().version) != loaded:
-                _load(actor.source, config, loaded := version)
-                actor.capture()()
+                _load(sync.trained, config, loaded := version)
+                sync.capture()()
             played, unfinished = Summary(), defaultdict[int, list[Episode]](list)
-            for episode in collector.play(actor.agent, config.interaction, numbers, config.group_size):
+            for episode in collector.play(sync.agent, config.interaction, numbers, config.group_size):
                 unfinished[episode.group].append(episode)
                 if len(unfinished[episode.group]) == config.group_size:
                     database.store(episode.group, in_order(unfinished.pop(episode.group)))
@@ -65,7 +71,7 @@ def bench(config: TrainConfig, log_fn: Log | None = None, **hooks: TextFunction)
     """Evaluate each checkpoint of `config.output_dir` as [eval] says. `hooks` are `reward_fn` and `metric_fn`."""
     if config.output_dir is None:
         raise UsageError("mode bench needs the output_dir of a run")
-    checkpoints = sorted(config.output_dir.expanduser().glob("checkpoints/step-*[0-9]"), key=step_of)
+    checkpoints = checkpoints_in(config.output_dir.expanduser())
     if not checkpoints:
         raise UsageError(f"{config.output_dir} has no checkpoints")
     results = []
@@ -79,21 +85,18 @@ def bench(config: TrainConfig, log_fn: Log | None = None, **hooks: TextFunction)
     return results
 
 
-def _actor(config: TrainConfig, logit_mask: Any) -> Actor:
-    agent = agent_for(config, local=True)
-    if not hasattr(agent, "model"):
-        raise UsageError("an explorer plays the trainer's model; `turngym rollout` plays an API")
+def _weight_sync(config: TrainConfig, logit_mask: Any) -> WeightSync:
+    agent = model_agent(config)
     if config.lora:
         agent.model = prepare(agent.model, config, agent.dtype).model
     if logit_mask is not None:
         agent.logit_mask = torch.as_tensor(logit_mask, dtype=torch.bool)
     if config.backend != "vllm":
-        return Actor(agent)
-    (place := weights_file(config, 0).parent).mkdir(exist_ok=True)
-    return Served(agent, ModelCopier(agent.model), config, lambda: place)
+        return WeightSync(agent, ModelCopier(agent.model))
+    return VllmSync(agent, ModelCopier(agent.model), config, lambda: weights_file(config, 0).parent, leads=True)
 
 
-def _load(agent: Any, config: TrainConfig, version: int) -> None:
+def _load(agent: ModelAgent, config: TrainConfig, version: int) -> None:
     if version:
         weights = dict(agent.model.named_parameters())
         for name, tensor in load_file(weights_file(config, version)).items():
@@ -101,7 +104,7 @@ def _load(agent: Any, config: TrainConfig, version: int) -> None:
     agent.version = version
 
 
-def _wait_for_work(database: Any, config: TrainConfig) -> list[int]:
+def _wait_for_work(database: Database, config: TrainConfig) -> list[int]:
     """The numbers of the groups to play; none when the run needs no more."""
     patience = Patience(config.buffer.timeout)
     while (reached := database.state().step) is None or reached < config.steps:
@@ -115,8 +118,8 @@ def _wait_for_work(database: Any, config: TrainConfig) -> list[int]:
 
 
 @contextlib.contextmanager
-def _alive(database: Any, lease: float) -> Iterator[None]:
-    """Show life on a thread, since a round may take longer than a lease."""
+def _alive(database: Database, lease: float) -> Iterator[None]:
+    """Show life on a thread, since a rollout may take longer than a lease."""
     over = threading.Event()
 
     def beat() -> None:

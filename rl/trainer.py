@@ -1,10 +1,11 @@
 """The training loop. There is one: every algorithm is a sample strategy, an advantage and a loss inside it."""
 
+import contextlib
 import json
 import random
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,16 @@ from pydantic import TypeAdapter
 from safetensors import SafetensorError
 
 from ..envs import EnvError, UsageError, name_of
-from ..interactions import Episode, InteractionConfig, Summary
+from ..interactions import Episode, InteractionConfig
 from .algorithms import shaping
 from .algorithms.batch import Batch
 from .algorithms.config import AlgorithmConfig
 from .config.saved import FORMAT, read_json, step_of
 from .config.settings import TrainConfig
 from .evaluation import Evaluator
-from .experience.collector import Collector, TextFunction, agent_for
-from .experience.sources import rounds_for
+from .experience.choice import source_for
+from .experience.collector import Collector, TextFunction, model_agent
+from .experience.strategies import SampleStrategy
 from .learner.learner import Learner
 from .learner.optimizer import learning_rate
 from .learner.ranks import Ranks
@@ -31,21 +33,10 @@ from .run.folder import EVALUATIONS, KEEP, METRICS, STATE, atomic_folder
 from .run.interrupts import Interrupts
 from .run.metrics import log_advantages, play_stats, policy_stats
 from .run.observers import Observer, Printer
+from .run.progress import Progress
 from .run.trackers import TRACKERS
 
 Stats = dict[str, float]
-
-
-@dataclass
-class Progress:
-    """All that a run must remember besides its tensors. Every random stream derives from the seed and these counts."""
-
-    kl_coef: float
-    step: int = 0
-    tasks_played: int = 0
-    updates: int = 0
-    moments: shaping.Moments = field(default_factory=shaping.Moments)
-    strategy: dict[str, Any] = field(default_factory=dict)
 
 
 @register_trainer
@@ -72,33 +63,29 @@ class Trainer:
         self.config, self.train_mode = config, train_mode
         self.observers: list[Observer] = [Printer(), *(TRACKERS[name]() for name in dict.fromkeys(config.trackers))]
         self.progress = Progress(config.algorithm.kl_coef)
-        self.summary = Summary()
-        """Of all the episodes that this trainer has played to learn from."""
-        self._played: list[Episode] = []
         self._interrupts = Interrupts()
         self._saves_on_schedule = False
 
         # Whatever can be refused is refused before the model loads.
         config.algorithm.record.check_config(config)  # A setting may have been assigned since it was made.
         self.ranks = Ranks.joined(config.device)
-        self.folder = self.ranks.folder(config, **({"reward_fn": name_of(reward_fn)} if reward_fn else {}))
+        self.folder = self.ranks.folder(config, reward_fn=reward_fn)
         if self.ranks.leads and not self.folder.finished:
             self.folder.require_room()
         self.collector = Collector(config, reward_fn)
         self.evaluator = Evaluator(self.collector, metric_fn)
         self.folder.split = self.collector.split
-        self.strategy = SAMPLE_STRATEGIES[config.algorithm.sample_strategy](self)
-        self.rounds = rounds_for(self)
+        self.source = source_for(config)(config, self.collector, self.folder, self.ranks)
+        self.summary = self.source.summary
+        self.strategy: SampleStrategy = SAMPLE_STRATEGIES[config.algorithm.sample_strategy](self)
         check_memory(config, self.ranks.count)
 
-        plays_meanwhile = config.backend == "builtin" and config.most_stale > 0 and not config.reads_buffer
-        self.agent = agent_for(config, trainable=not config.trains_adapters, local=True, users=1 + plays_meanwhile)
-        if not hasattr(self.agent, "model"):
-            raise UsageError(f"{name_of(config.model)} has no weights to train; its episodes can be `data` for sft")
+        self.agent = model_agent(config, not config.trains_adapters, self.source.models)
         if logit_mask is not None:
             self.agent.logit_mask = torch.as_tensor(logit_mask, dtype=torch.bool)
         self.learner = Learner(self.agent, config, self.ranks)
         self.agent.version = 0
+        self.source.attach(self.learner)
         if self.folder.checkpoints():
             self.learner.require_first_reference()
             self.load()
@@ -116,9 +103,9 @@ class Trainer:
         """
         if self.ranks.leads and self.progress.step < self.config.steps:
             self.folder.require_room(self.learner.weights.checkpoint_size)
-        with self.folder.opened(self.progress.step), self._interrupts, self.collector.pool, self.rounds:
+        with self.folder.opened(self.progress.step), self._interrupts, self.collector.pool, self.source:
             try:
-                self._tell("started", self)
+                self._tell(lambda observer: observer.started(self))
                 self._evaluate_if_due(eval_fn)
                 while self.progress.step < self.config.steps:
                     stats = self.step()
@@ -134,65 +121,64 @@ class Trainer:
                     self._save_checkpoint(save_fn)
                 raise
             finally:
-                self._tell("stopped")
+                self._tell(lambda observer: observer.stopped())
         return self.folder.lines(METRICS)
 
     def step(self) -> Stats:
         """One step of `learn`. If it is cut short before the weights change, it has not happened."""
-        before, step, start = self.progress, self.progress.step + 1, time.perf_counter()
-        self.progress, self._played = replace(before, strategy=dict(before.strategy)), []
-        pushes, pushed = self.strategy.pushes, self.strategy.pushes.held
-        try:
-            batch, stats, _ = self.strategy.sample(step)
+        progress, start = self.progress, time.perf_counter()
+        step = progress.step + 1
+        with self._undone_on_error():
+            self.source.begin_step()
+            batch, stats = self.strategy.sample(step)
             sampled = time.perf_counter()
             settings = self._settings(step, batch)
             batch = self.learner.review(batch, settings)
             if settings.advantage != "none":
                 limit = self.config.interaction.max_response_length
-                self.progress.moments = shaping.estimate_advantages(batch, settings, before.moments, limit)
+                progress.moments = shaping.estimate_advantages(batch, settings, progress.moments, limit)
             lr = learning_rate(self.config.optimizer, step, self.config.steps)
             order = random.Random(f"minibatches {self.config.seed} {step}")
-            stats |= self.learner.update(batch, settings, lr, order, before.updates, self._interrupts.hold)
+            stats |= self.learner.update(batch, settings, lr, order, progress.updates, self._interrupts.hold)
+        measured = play_stats(self.source.fresh) | policy_stats(batch, settings.use_reference)
+        stats = {"step": step, **measured, "lr": lr, **stats, **self.source.end_step(batch.played)}
+        if "kl" in stats:
+            stats["kl_coef"] = settings.kl_coef
+            progress.kl_coef = shaping.adapted_kl_coef(settings.kl_coef, stats["kl"], len(batch), settings)
+        progress.step = self.agent.version = step
+        progress.updates += int(stats["updates"])
+        stats |= {"time/rollout": sampled - start, "time/update": time.perf_counter() - sampled}
+        if settings.advantage != "none" and self.ranks.leads:
+            log_advantages(self.folder.path, step, batch)
+        self.folder.append(METRICS, stats)
+        try:
+            self._tell(lambda observer: observer.stepped(stats, self.source.fresh))
+        finally:
+            self._interrupts.release()
+        return stats
+
+    def play(self, step: int) -> list[Episode]:
+        """A rollout on the next `groups` tasks, and once a step the groups to replay. Strategies call this."""
+        episodes = self.source.take(step, self.progress.tasks_played)
+        self.progress.tasks_played += self.config.groups
+        return episodes
+
+    def preview(self, step: int) -> list[Episode]:
+        """One greedy episode of each task that `play` will play next. They are neither recorded nor learned from."""
+        return self.source.preview(step, self.progress.tasks_played)
+
+    @contextlib.contextmanager
+    def _undone_on_error(self) -> Iterator[None]:
+        before = replace(self.progress, strategy=dict(self.progress.strategy))
+        pushes, pushed = self.strategy.pushes, self.strategy.pushes.held
+        try:
+            yield
         except BaseException:
             self.progress = before
             if self.strategy.plays:
                 pushes.held = pushed
             raise
         pushes.restored = []
-        measured = play_stats(self._played) | policy_stats(batch, settings.use_reference)
-        stats = {"step": step, **measured, "lr": lr, **stats, **self.rounds.stepped(self._played, batch.played)}
-        if "kl" in stats:
-            stats["kl_coef"] = settings.kl_coef
-            self.progress.kl_coef = shaping.adapted_kl_coef(settings.kl_coef, stats["kl"], len(batch), settings)
-        self.progress.step = self.agent.version = step
-        self.progress.updates += int(stats["updates"])
-        stats |= {"time/rollout": sampled - start, "time/update": time.perf_counter() - sampled}
-        if settings.advantage != "none" and self.ranks.leads:
-            log_advantages(self.folder.path, step, batch)
-        self.folder.append(METRICS, stats)
-        try:
-            self._tell("stepped", stats, self._played)
-        finally:
-            self._interrupts.release()
-        return stats
-
-    def play(self, step: int) -> list[Episode]:
-        """A round of play on the next `groups` tasks, and once a step the groups to replay. Strategies call this."""
-        replayed = [] if self._played else self.rounds.replay.best()
-        episodes = self.rounds.take(step, self._groups_played)
-        self.progress.tasks_played += self.config.groups
-        self._played += episodes
-        for episode in episodes:
-            self.summary.add(episode)
-        return episodes + replayed
-
-    def preview(self, step: int) -> list[Episode]:
-        """One greedy episode of each task that `play` will play next. They are neither recorded nor learned from."""
-        return self.rounds.preview(step, self._groups_played)
-
-    @property
-    def _groups_played(self) -> int:
-        return self._played[-1].group + 1 if self._played else 0
 
     def _settings(self, step: int, batch: Batch) -> AlgorithmConfig:
         """The [algorithm] section as it holds for this step."""
@@ -201,7 +187,7 @@ class Trainer:
         settings = self.config.algorithm.model_copy(update={"kl_coef": self.progress.kl_coef})
         if settings.importance_sampling == "auto":
             stale = any(episode.policy_version != self.agent.version for episode in batch.played)
-            foreign = self.strategy.plays and (self.config.backend != "builtin" or self.config.reads_buffer)
+            foreign = self.strategy.plays and not self.source.samples_exactly
             settings.importance_sampling = "token" if stale or foreign else "none"
         return settings
 
@@ -224,12 +210,12 @@ class Trainer:
         """Evaluate the current weights, as `[eval]` says."""
         if not self.evaluator.ready:
             raise UsageError("there is nothing to evaluate: it takes an env, or eval.tasks and a reward or metric_fn")
-        agent = self.rounds.latest()
+        agent = self.source.latest()
         return self.ranks.first(lambda: self.evaluator.run(agent, self.learner.heads, self.progress.step, folder))
 
     def sample(self, prompts: Sequence[Any], length: int | None = None, n_samples: int | None = None) -> list[str]:
         """Replies of up to `length` tokens, drawn as in evaluation. `n_samples` goes round the prompts in order."""
-        agent = self.rounds.latest() if self.learner.placement.sharded else self.agent
+        agent = self.source.latest() if self.learner.placement.sharded else self.agent
         return self.evaluator.sample(agent, self.learner.heads, prompts, length, n_samples)
 
     def save(self, directory: str | Path | None = None) -> Path:
@@ -249,7 +235,7 @@ class Trainer:
         try:
             with atomic_folder(path) as folder:
                 self.learner.save(folder)
-                self.rounds.save(folder)
+                self.source.save(folder, self.progress.tasks_played)
                 self.strategy.pushes.save(folder)
                 if not self._saves_on_schedule:
                     (folder / KEEP).touch()
@@ -268,7 +254,7 @@ class Trainer:
         try:
             progress = TypeAdapter(Progress).validate_python(read_json(path / STATE))
             self.learner.load(path)
-            self.rounds.load(path)
+            self.source.load(path)
             self.strategy.restore_pushes(path)
         except (OSError, SafetensorError, KeyError, RuntimeError, ValueError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:400]
@@ -285,7 +271,7 @@ class Trainer:
         lines = {
             "model": f"{name_of(config.model)}, with {trained / 1e6:,.1f}M weights that train",
             "path": self.agent.path,
-            "scale": self.rounds.describe(),
+            "scale": self.source.describe(),
             "env": config.env is not None and self.collector.pool.name,
             "tasks": self.collector.describe_tasks(),
             "data": self.strategy.data.describe(),
@@ -304,7 +290,7 @@ class Trainer:
         if self.evaluator.ready and step not in evaluated:
             results = self.evaluate(self.folder.path / "eval")
             self.folder.append(EVALUATIONS, {"step": step, **results})
-            self._tell("evaluated", {"step": step, **results})
+            self._tell(lambda observer: observer.evaluated({"step": step, **results}))
         if eval_fn:
             eval_fn(self)
         return results
@@ -326,7 +312,7 @@ class Trainer:
 
     def _checkpoint(self, save_fn: Callable[[dict[str, Any]], Any] | None) -> None:
         if not self.ranks.first(lambda: self.folder.is_saved(self.progress.step)):
-            self.rounds.settle()
+            self.source.settle()
             self._save_checkpoint(save_fn)
 
     def _save_checkpoint(self, save_fn: Callable[[dict[str, Any]], Any] | None) -> None:
@@ -337,12 +323,12 @@ class Trainer:
         finally:
             self._saves_on_schedule = False
         self.folder.prune()
-        self._tell("saved", path)
+        self._tell(lambda observer: observer.saved(path))
         if save_fn and self.ranks.leads:
             parts = {"model": self.agent.model, "heads": self.learner.heads, "optimizer": self.learner.optimizer.adamw}
             save_fn(parts | {"directory": path})
         self._interrupts.release()
 
-    def _tell(self, event: str, *details: Any) -> None:
+    def _tell(self, event: Callable[[Observer], None]) -> None:
         for observer in self.observers if self.ranks.leads else ():
-            getattr(observer, event)(*details)
+            event(observer)

@@ -1,4 +1,4 @@
-"""A sampler on vLLM servers, spoken to in token ids.
+"""An agent that samples on vLLM servers, which are spoken to in token ids.
 
 A server samples only while it is known to hold the current weights. One that fails is left out until a later sync has
 proved it again, and its requests go to another: an answer arrives whole or not at all, so a retry changes no episode.
@@ -9,7 +9,10 @@ all the episodes that stand there, and each draws its own as it would from the b
 
 import asyncio
 import itertools
+import shlex
 import statistics
+import sys
+import tempfile
 import time
 import uuid
 import warnings
@@ -18,16 +21,19 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import torch
 
 from ...envs import UsageError
 from ...envs.support.background import in_thread
+from ...envs.support.variables import with_variables
+from ..chat.chat import Chat
 from ..sampling.drawing import sample
 from ..sampling.generation import Generation
+from ..token_agent import TokenAgent
 from ..types import Transcript
-from .vllm_server import Server
+from .vllm_server import OwnServer, Server
 
 _MOST_SCORED = 128
 """vLLM's limit on `logprob_token_ids`."""
@@ -78,10 +84,6 @@ class VllmSampler:
 
     def __exit__(self, *error: object) -> None:
         self._scores = {}
-
-    def close(self) -> None:
-        while self.servers:
-            self.servers.pop().close()
 
     async def complete(self, generation: Generation) -> None:
         while not generation.stop:
@@ -216,6 +218,45 @@ class VllmSampler:
                 "are not, since vLLM may keep the old output layer; servers that turngym starts get one"
             )
         self._proofs[server] = probe, got
+
+
+class ServerSettings(Protocol):
+    """A run's [vllm] section."""
+
+    urls: list[str]
+    devices: list[str]
+    python: str | None
+    args: str
+    timeout: float
+
+
+class VllmAgent(TokenAgent):
+    """Plays on vLLM servers. Those that it starts end with `close`, or when it is dropped."""
+
+    sampler: VllmSampler  # pyright: ignore[reportIncompatibleVariableOverride]
+
+    def __init__(self, chat: Chat, context: int, dtype: torch.dtype, settings: ServerSettings) -> None:
+        super().__init__(chat, VllmSampler(context), context)
+        self._settings, self._dtype = settings, str(dtype).removeprefix("torch.")
+        self.exports: tempfile.TemporaryDirectory[str] | None = None
+        """The folder that its servers read from, which lasts as long as it is held."""
+        self.path = f"{self._dtype} on vLLM, " + (", ".join(settings.urls) or "started for this run")
+
+    def start(self, model: object, logs: Path | None, *arguments: str) -> None:
+        """Start servers on a hub name or a folder. The next sync waits for them."""
+        settings, python = self._settings, str(Path(self._settings.python or sys.executable).expanduser())
+        command = ["--model", str(model), "--dtype", self._dtype, "--max-model-len", str(self.max_context)]
+        command += [*arguments, *with_variables(shlex.split(settings.args))]
+        for number, devices in enumerate(settings.devices or [None]):
+            log = logs and logs / f"vllm-{number}.log"
+            self.sampler.servers.append(OwnServer(python, command, devices, log, settings.timeout))
+
+    def close(self) -> None:
+        while self.sampler.servers:
+            self.sampler.servers.pop().close()
+        if self.exports:
+            self.exports.cleanup()
+        self.exports = None
 
 
 def _distances(first: Sequence[float], second: Sequence[float]) -> list[float]:

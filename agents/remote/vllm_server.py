@@ -1,4 +1,8 @@
-"""One vLLM server: at an address, or a process of ours. Written against vLLM 0.32."""
+"""One vLLM server: at an address, or a process of ours. Written against vLLM 0.32.
+
+Each request has a connection of its own: httpx's pool takes quadratic time in the requests that wait on it, and it
+cannot outlive a rollout's event loop.
+"""
 
 import contextlib
 import os
@@ -9,6 +13,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -17,7 +22,6 @@ import httpx
 from ...envs import UsageError
 from ...envs.support.loading import how_to_install
 from ...envs.support.redaction import scrub
-from .connections import client_options
 
 # The pipe on stdin closes when this process ends, however it ends, and the server's process group goes with it.
 _TETHER = (
@@ -27,6 +31,7 @@ _TETHER = (
 _TORCHRUN = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
 _SWITCHES = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
 _LONGEST_START = 3600
+_tls = cache(httpx.create_ssl_context)
 
 
 class Server:
@@ -59,9 +64,12 @@ class Server:
         pass
 
     def _options(self, transport: Any) -> dict[str, Any]:
-        options = client_options(self._timeout, os.environ.get("VLLM_API_KEY", "").strip(), trust_env=False)
+        key = os.environ.get("VLLM_API_KEY", "").strip()
+        headers = {"Connection": "close"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        timeout = httpx.Timeout(self._timeout, connect=min(self._timeout, 10))
         # A connection that fails to open is tried again, so that a hiccup does not cost a server.
-        return options | {"transport": transport(uds=self._socket, verify=options["verify"], retries=2)}
+        transport = transport(uds=self._socket, verify=_tls(), retries=2)
+        return {"headers": headers, "timeout": timeout, "transport": transport, "trust_env": False}
 
     @contextlib.contextmanager
     def _reaching(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Rounds that others played, for mode train: from a folder of episodes, or from explorers through a database."""
+"""The sources of episodes that others played: from a folder of episodes, or from explorers through a database."""
 
 import itertools
 import time
@@ -6,41 +6,25 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from safetensors.torch import save_file
 
 from ...envs import EnvError, UsageError
 from ...interactions import Episode, read_episodes
 from ...interactions.episode import group_of
+from ..config.saved import step_of
 from ..config.settings import TrainConfig
-from ..run.folder import step_of
-from .sources import Rounds
-
-if TYPE_CHECKING:
-    from ..trainer import Trainer
+from ..learner.learner import Learner
+from .source import EpisodeSource
 
 
-class _ReadRounds(Rounds):
-    @property
-    def ready(self) -> bool:
-        return True
-
-    def require_game(self) -> None:
-        pass
-
-    def _checked(self, episodes: list[Episode], step: int) -> list[Episode]:
-        for episode in episodes:
-            if episode.tokenizer != self.trainer.agent.fingerprint:
-                raise UsageError("the buffer's episodes are in the tokens of another tokenizer than the model's")
-        return super()._checked(episodes, step)
-
-
-class FileRounds(_ReadRounds):
+class FromFiles(EpisodeSource):
     """Each group of a file or a folder of episodes once, in the order in which they ended."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        super().__init__(trainer)
+    plays = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         config, self._source = self.config, self.config.buffer.source or ""
         self._sizes: Counter[Hashable] = Counter()
         for episode in read_episodes(self._source):
@@ -57,8 +41,8 @@ class FileRounds(_ReadRounds):
         self._refuse_past_end((config.steps - config.algorithm.sft_warmup_steps) * config.groups)
         self._stream, self._place_in_stream = self._groups(), 0
 
-    def stepped(self, fresh: list[Episode], trained: list[Episode]) -> dict[str, float]:
-        super().stepped(fresh, trained)
+    def end_step(self, trained: list[Episode]) -> dict[str, float]:
+        super().end_step(trained)
         return {}  # Another run's versions say nothing of staleness.
 
     def _refuse_past_end(self, end: int) -> None:
@@ -74,49 +58,55 @@ class FileRounds(_ReadRounds):
             if len(unfinished[key]) == self._sizes[key]:
                 yield unfinished.pop(key)
 
-    def _next(self, step: int, first: int) -> list[Episode]:
-        end = self._task + self.config.groups
+    def _next(self, step: int, task: int) -> list[Episode]:
+        end = task + self.config.groups
         self._refuse_past_end(end)
-        if self._place_in_stream != self._task:
-            self._stream = itertools.islice(self._groups(), self._task, None)
+        if self._place_in_stream != task:
+            self._stream = itertools.islice(self._groups(), task, None)
         self._place_in_stream = -1
         groups = list(itertools.islice(self._stream, self.config.groups))
         self._place_in_stream = end
         return [replace(episode, group=number) for number, group in enumerate(groups) for episode in group]
 
 
-class DatabaseRounds(_ReadRounds):
-    """Asks explorers for as many rounds as the bound on staleness allows, and gives them the weights for those."""
+class FromDatabase(EpisodeSource):
+    """Asks explorers for as many rollouts as the bound on staleness allows, and gives them the weights for those."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        from .database import Database
+    plays = False
 
-        super().__init__(trainer)
-        self._database = Database(trainer.folder)
+    def __post_init__(self) -> None:
+        from .database import Database  # It needs the extra `sql`.
+
+        super().__post_init__()
+        self._database = Database(self.folder)
+
+    def attach(self, learner: Learner) -> None:
+        super().attach(learner)
+        self._database.join()
 
     def __exit__(self, *error: object) -> None:
         super().__exit__(*error)
         if self.ranks.leads and error[0] is None:
-            self._database.announce(step=self.trainer.progress.step)
+            self._database.announce(step=self.agent.version)
         self._database.close()
 
-    def _next(self, step: int, first: int) -> list[Episode]:
+    def _next(self, step: int, task: int) -> list[Episode]:
         # A resumed trainer retraces its steps on the same groups, so the weights that it had published still hold.
         if self._sync_is_due(step, self.ranks.first(lambda: self._database.state().version)):
             self._publish(step - 1)
-        return self.ranks.first(lambda: self._fetch(step))
+        return self.ranks.first(lambda: self._fetch(step, task))
 
-    def _checked(self, episodes: list[Episode], step: int) -> list[Episode]:
+    def _checked(self, episodes: list[Episode], step: int, task: int) -> list[Episode]:
         try:
-            return super()._checked(episodes, step)
+            return super()._checked(episodes, step, task)
         except EnvError:  # or a resumed run would meet the same failures
             if self.ranks.leads:
                 failed = {episode.group - episodes[0].group for episode in episodes if episode.failed}
-                self._database.ask_again([self._task + number for number in failed])
+                self._database.ask_again([task + number for number in failed])
             raise
 
     def _publish(self, version: int) -> None:
-        model = self.trainer.learner.placement.copier.copy(self.trainer.agent.dtype, "cpu", wanted=self.ranks.leads)
+        model = self._placement.copier.copy(self.agent.dtype, "cpu", wanted=self.ranks.leads)
         if model is not None:
             file = weights_file(self.config, version)
             file.parent.mkdir(exist_ok=True)
@@ -126,14 +116,12 @@ class DatabaseRounds(_ReadRounds):
             for older in sorted(file.parent.glob("step-*"), key=step_of)[: -self.config.sync_offset - 2]:
                 older.unlink()
 
-    def _fetch(self, step: int) -> list[Episode]:
-        database, config, now = self._database, self.config, self._task
-        database.announce(step=step - 1)
-        database.ask_for(range(now, now + self._rounds_due(step) * config.groups))
-        episodes = self._wait_for(numbers := range(now, now + config.groups))
-        # A strategy that plays only now and then finds a round that has waited for too long.
-        if any(step - 1 - episode.policy_version > config.most_stale for episode in episodes):
-            database.ask_again(list(numbers))
+    def _fetch(self, step: int, task: int) -> list[Episode]:
+        self._database.announce(step=step - 1)
+        self._database.ask_for(self._tasks_due(step, task))
+        episodes = self._wait_for(numbers := range(task, task + self.config.groups))
+        if self._is_too_stale(step, episodes):
+            self._database.ask_again(list(numbers))
             return self._wait_for(numbers)
         return episodes
 

@@ -4,12 +4,15 @@ import contextlib
 import copy
 import math
 import numbers
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence, Sized
 from dataclasses import asdict
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
 
+from ... import agents
+from ...agents import Agent, TokenAgent
 from ...agents.remote.api import ApiAgent, is_api
-from ...envs import EnvPool, TaskEnv, UsageError, load_object, load_tasks, one_turn
+from ...envs import EnvPool, TaskEnv, UsageError, load_object, load_tasks, name_of, one_turn
 from ...envs.mixture import shared_columns, task_sets
 from ...envs.support.signatures import signature_of
 from ...envs.tasks.files.columns import Columns, prompt_keys
@@ -24,6 +27,13 @@ from ..run.splits import split_tasks
 
 TextFunction = Callable[..., Any]
 """trlX's `reward_fn` or `metric_fn`: called with `samples`, `prompts`, `outputs` and the tasks' other columns."""
+
+
+@runtime_checkable
+class Array(Protocol):
+    """What such a function may return in place of a list or a number."""
+
+    def tolist(self) -> Any: ...
 
 
 class Prompt(TaskEnv):
@@ -125,7 +135,7 @@ class Collector:
 
     def play(
         self,
-        agent: Any,
+        agent: Agent,
         interaction: InteractionConfig,
         groups: int | list[int],
         group_size: int,
@@ -152,13 +162,22 @@ class Collector:
             return
         with contextlib.closing(episodes):
             scored = in_order(list(episodes))
-        _add_scores([each for each in scored if each.turns and not each.failed], self.reward_fn, agent, interaction)
+        answered = [each for each in scored if each.turns and not each.failed]
+        _add_scores(answered, self.reward_fn, agent, interaction.stop_sequences)
         if interaction.output_dir:
-            with EpisodeWriter(step_file(interaction.output_dir, step)) as writer:
-                for episode in scored:
-                    writer.write(episode)
-            keep_tokenizer(interaction.output_dir, agent)
+            write_step(interaction.output_dir, step, scored, agent)
         yield from scored
+
+
+def write_step(folder: Path, step: int, episodes: Iterable[Episode], agent: Agent) -> None:
+    write_episodes(step_file(folder, step), episodes)
+    keep_tokenizer(folder, agent)
+
+
+def write_episodes(file: Path, episodes: Iterable[Episode]) -> None:
+    with EpisodeWriter(file) as writer:
+        for episode in episodes:
+            writer.write(episode)
 
 
 def check_sources(config: TrainConfig) -> None:
@@ -173,11 +192,8 @@ def check_sources(config: TrainConfig) -> None:
         raise UsageError(f"{config.algorithm.name} learns from a file: set data")
 
 
-def agent_for(config: RolloutConfig, trainable: bool = False, local: bool = False, users: int = 1) -> Any:
-    """The config's agent: its model loaded, or the agent itself if it was given one.
-
-    `local` passes over vLLM. The device's memory is divided among `users`.
-    """
+def local_agent(config: RolloutConfig, trainable: bool = False, models: int = 1) -> Agent:
+    """The config's agent, without regard to vLLM. The device's memory is divided among so many `models`."""
     if is_api(config.model) and not config.memory:
         return ApiAgent(
             config.model,
@@ -187,15 +203,9 @@ def agent_for(config: RolloutConfig, trainable: bool = False, local: bool = Fals
             config.reasoning_effort,
             config.extra_body,
         )
-    if config.backend == "vllm" and not local:
-        from .weight_sync import served_agent
-
-        return served_agent(config)
-    if hasattr(config.model, "reply") and not config.memory:
+    if isinstance(config.model, Agent) and not config.memory:
         return config.model
-    from ...agents import load_agent
-
-    return load_agent(
+    return agents.load_agent(
         config.model,
         config.tokenizer,
         dtype=config.dtype,
@@ -203,23 +213,32 @@ def agent_for(config: RolloutConfig, trainable: bool = False, local: bool = Fals
         trainable=trainable,
         chat_template=config.chat_template,
         chat_template_kwargs=config.chat_template_kwargs,
-        memory_fraction=config.memory_fraction / users,
+        memory_fraction=config.memory_fraction / models,
         memory=config.memory,
         seed=config.seed,
     )
 
 
-def call_with_text(function: TextFunction, episodes: Sequence[Episode], agent: Any, stops: Sequence[str]) -> Any:
+def model_agent(config: RolloutConfig, trainable: bool = False, models: int = 1) -> agents.ModelAgent:
+    """`local_agent`, where its weights are needed."""
+    if not isinstance(agent := local_agent(config, trainable, models), agents.ModelAgent):
+        raise UsageError(
+            f"{name_of(config.model)} has no weights to train or to serve; its episodes can be `data` for sft"
+        )
+    return agent
+
+
+def call_with_text(function: TextFunction, episodes: Sequence[Episode], agent: Agent, stops: Sequence[str]) -> Any:
     """What `function` makes of these episodes. As in trlX it may take the `tokenizer` too, if it names that."""
-    seq2seq = getattr(getattr(getattr(agent, "model", None), "config", None), "is_encoder_decoder", False)
-    separator = (agent.tokenizer.sep_token or "<sep>") if seq2seq else ""
+    chat = agent.chat if isinstance(agent, TokenAgent) else None
+    separator = (chat.tokenizer.sep_token or "<sep>") if chat and chat.seq2seq else ""
     prompts = [next((m["content"] for m in each.messages if m["role"] == "user"), "") for each in episodes]
     outputs = [output_of(episode, stops) for episode in episodes]
     samples = [prompt + separator + output for prompt, output in zip(prompts, outputs, strict=True)]
     rows = [episode.task if isinstance(episode.task, Mapping) else {} for episode in episodes]
     columns: Any = {key: [row.get(key) for row in rows] for key in {key for row in rows for key in row} - {"prompt"}}
     if "tokenizer" in signature_of(function).parameters:
-        columns["tokenizer"] = getattr(agent, "tokenizer", None)
+        columns["tokenizer"] = chat and chat.tokenizer
     return function(**columns | {"samples": samples, "prompts": prompts, "outputs": outputs})
 
 
@@ -233,12 +252,12 @@ def _before_stop(text: str, stops: Sequence[str]) -> str:
     return text[: min(found)].rstrip() if found else str(text)
 
 
-def _add_scores(episodes: list[Episode], reward_fn: TextFunction, agent: Any, interaction: InteractionConfig) -> None:
-    scores = call_with_text(reward_fn, episodes, agent, interaction.stop_sequences) if episodes else []
-    if not hasattr(scores, "__len__") or len(scores) != len(episodes):
+def _add_scores(episodes: list[Episode], reward_fn: TextFunction, agent: Agent, stops: Sequence[str]) -> None:
+    scores: Any = call_with_text(reward_fn, episodes, agent, stops) if episodes else []
+    if not isinstance(scores, Sized) or len(scores) != len(episodes):
         raise UsageError(f"reward_fn must return one score for each of its {len(episodes)} samples")
     for episode, score in zip(episodes, scores, strict=True):
-        score, turn = score.tolist() if hasattr(score, "tolist") else score, episode.turns[-1]
+        score, turn = score.tolist() if isinstance(score, Array) else score, episode.turns[-1]
         if isinstance(score, list | tuple):
             turn.info["token_rewards"] = [float(value) for value in score]
             score = sum(turn.info["token_rewards"])

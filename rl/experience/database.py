@@ -57,22 +57,27 @@ class Database:
     """One run's rows. A file in the run's folder names them, so that runs can share a database."""
 
     def __init__(self, folder: RunFolder) -> None:
-        config = folder.config
-        make_folder(folder.path)
-        self._config, self._name = config, uuid.uuid4().hex
-        self._engine = _engine(config.buffer.source, str(folder.path / "buffer.sqlite"))
+        """Refuse a database that cannot serve this run. A new run writes nothing until `join`."""
+        self._folder, self._config, self._name = folder, folder.config, uuid.uuid4().hex
+        self._engine = _engine(self._config.buffer.source, str(folder.path / "buffer.sqlite"))
         self._insert = importlib.import_module(f"sqlalchemy.dialects.{self._engine.dialect.name}").insert
-        with filelock.FileLock(folder.path / ".buffer.lock"), self._transaction() as connection:
-            if not (file := folder.path / "buffer.id").exists() or not file.read_text():
+        if (folder.path / "buffer.id").exists():
+            self.join()
+        elif self._engine.dialect.name != "sqlite":
+            self._execute(sql.select(1))
+
+    def join(self) -> None:
+        """Find the run's rows, or begin them."""
+        make_folder(path := self._folder.path)
+        with filelock.FileLock(path / ".buffer.lock"), self._transaction() as connection:
+            if not (file := path / "buffer.id").exists() or not file.read_text():
                 file.write_text(uuid.uuid4().hex)
             self._run = file.read_text()
             _schema.create_all(connection)
-            row = {"run": self._run, "settings": json.dumps(folder.identity)}
+            row = {"run": self._run, "settings": json.dumps(self._folder.identity)}
             connection.execute(self._insert(_runs).values(row).on_conflict_do_nothing())
-        if difference := folder.difference(json.loads(self.state().settings)):
-            raise UsageError(
-                f"the buffer of {folder.path} is that of a different run: {difference}; set another output_dir"
-            )
+        if difference := self._folder.difference(json.loads(self.state().settings)):
+            raise UsageError(f"the buffer of {path} is that of a different run: {difference}; set another output_dir")
 
     def state(self) -> Any:
         """The run's row."""

@@ -1,40 +1,34 @@
-"""Rounds that are played ahead of the updates, on a thread."""
+"""The source that plays rollouts ahead of the updates, on a thread."""
 
 import asyncio
 import contextlib
 from collections.abc import Callable
 from concurrent import futures
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ...agents import Request
+from ...agents import Reply, Request, TokenAgent
 from ...envs.support.background import in_thread
 from ...interactions import Episode, read_episodes
-from .sources import Rounds, too_many_failures, write
-
-if TYPE_CHECKING:
-    from ..trainer import Trainer
+from .collector import write_episodes
+from .source import EpisodeSource, too_many_failures
 
 
-class RoundsAhead(Rounds):
-    """A queue of rounds that a copy of the model plays while the trainer updates.
+class PlayedAhead(EpisodeSource):
+    """A queue of rollouts that a copy of the model plays while the trainer updates.
 
-    Syncs and rounds run in the order in which they were queued, so timing never decides who plays what.
+    Syncs and rollouts run in the order in which they were queued, so timing never decides who plays what.
     """
 
     overlaps = True
 
-    def __init__(self, trainer: Trainer) -> None:
-        super().__init__(trainer)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._playing: dict[int, futures.Future[list[Episode]]] = {}
-        """This rank's part of each round, by its first task."""
+        """This rank's part of each rollout, by its first task."""
         self._played: dict[int, list[Episode]] = {}
         self._last: futures.Future[Any] | None = None
-        self._agent: _Cancellable | None = None
-
-    def latest(self) -> Any:
-        self.settle()
-        return super().latest()
+        self._player: _Cancellable | None = None
 
     def settle(self) -> None:
         for task in sorted(self._playing):
@@ -42,50 +36,47 @@ class RoundsAhead(Rounds):
         if self._last:
             self._last.result()
 
-    def save(self, folder: Path) -> None:
-        """With the rounds that older weights played, which a resumed run could not play again, unless they failed."""
-        super().save(folder)
-        for task, episodes in self._played.items():
-            if task >= self._task and not too_many_failures(episodes):
-                write(folder / "buffer" / f"round-{task}.jsonl", episodes)
+    def save(self, checkpoint: Path, task: int) -> None:
+        """With the rollouts that older weights played, which a resumed run could not play again, unless they failed."""
+        super().save(checkpoint, task)
+        for first, episodes in self._played.items():
+            if first >= task and not too_many_failures(episodes):
+                write_episodes(checkpoint / "buffer" / f"round-{first}.jsonl", episodes)
 
-    def load(self, folder: Path) -> None:
-        self.settle()
-        super().load(folder)
-        files = folder.glob("buffer/round-*.jsonl")
+    def load(self, checkpoint: Path) -> None:
+        super().load(checkpoint)
+        files = checkpoint.glob("buffer/round-*.jsonl")
         self._played = {int(file.stem.split("-")[1]): list(read_episodes(file)) for file in files}
 
     def __exit__(self, *error: object) -> None:
-        if self._agent:
-            self._agent.cancel()
+        if self._player:
+            self._player.cancel()
         super().__exit__(*error)
         futures.wait(filter(None, [self._last]), 30)
-        self._playing, self._last, self._agent = {}, None, None
+        self._playing, self._last, self._player = {}, None, None
         self._played = {task: each for task, each in self._played.items() if not too_many_failures(each)}
 
-    def _next(self, step: int, first: int) -> list[Episode]:
-        config, now = self.config, self._task
+    def _next(self, step: int, task: int) -> list[Episode]:
         if self._sync_is_due(step, self._version):
-            self._queue(self.actor.capture())
+            self._queue(self.sync.capture())
             self._version = step - 1
-        for task in range(now, now + self._rounds_due(step) * config.groups, config.groups):
-            if task not in self._playing and task not in self._played:
-                self._queue_round(task)
-        self._collect(now)
-        # A strategy that plays only now and then finds a round that has waited for too long.
-        if step - 1 - self._played[now][0].policy_version > config.most_stale:
-            self._queue_round(now)
-            self._collect(now)
-        self._played = {task: episodes for task, episodes in self._played.items() if task >= now}
-        return self._played[now]
+        for first in self._tasks_due(step, task)[:: self.config.groups]:
+            if first not in self._playing and first not in self._played:
+                self._queue_rollout(first)
+        self._collect(task)
+        if self._is_too_stale(step, self._played[task]):
+            self._queue_rollout(task)
+            self._collect(task)
+        self._played = {first: episodes for first, episodes in self._played.items() if first >= task}
+        return self._played[task]
 
     def _collect(self, task: int) -> None:
         if task in self._playing:
-            self._played[task] = self._whole(self._playing[task].result())
+            self._played[task] = self._gathered(self._playing[task].result())
             del self._playing[task]
 
-    def _queue_round(self, task: int) -> None:
-        agent = self._agent = self._agent or _Cancellable(self.actor.agent)
+    def _queue_rollout(self, task: int) -> None:
+        agent = self._player = self._player or _Cancellable(self.sync.agent)
         self._playing[task] = self._queue(lambda: self._play(agent, task, 0, 0, self.config.group_size))
 
     def _queue(self, job: Callable[[], Any]) -> futures.Future[Any]:
@@ -100,17 +91,17 @@ class RoundsAhead(Rounds):
         return self._last
 
 
-class _Cancellable:
-    """An agent whose rollouts another thread can end, even while every episode waits for its environment."""
+class _Cancellable(TokenAgent):
+    """Stands for an agent. Another thread can end its rollouts, even while every episode waits for its environment."""
 
-    def __init__(self, agent: Any) -> None:
+    def __init__(self, agent: TokenAgent) -> None:
         self._agent, self._cancelled = agent, False
         self._rollout: asyncio.Task[Any] | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._agent, name)
 
-    async def reply(self, request: Request) -> Any:
+    async def reply(self, request: Request) -> Reply:
         return await self._agent.reply(request)
 
     async def __aenter__(self) -> None:

@@ -7,16 +7,15 @@ A strategy is built before the model loads, so that a bad file is refused at onc
 import json
 import math
 import os
-import time
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 
-from ...agents import TokenSequence
+from ...agents import ModelAgent, TokenSequence
 from ...envs import EnvError, UsageError, plain_json
 from ...envs.support.redaction import hide
 from ...interactions import Episode, Turn, settled
@@ -24,19 +23,30 @@ from ...interactions.endings import teaches
 from ...interactions.episode import group_of
 from ...interactions.files import from_record
 from ..algorithms.batch import Batch
+from ..config.settings import TrainConfig
 from ..registry import register_sample_strategy
+from ..run.progress import Progress
 from .data import Dataset, parts_of
 from .pushes import Push, Pushes
+from .source import EpisodeSource
 
-if TYPE_CHECKING:
-    from ..trainer import Trainer
+
+class StrategyHost(Protocol):
+    """What a strategy may use of its `Trainer`."""
+
+    config: TrainConfig
+    agent: ModelAgent
+    source: EpisodeSource
+    progress: Progress
+
+    def play(self, step: int) -> list[Episode]: ...
+
+    def preview(self, step: int) -> list[Episode]: ...
 
 
 class Sample(NamedTuple):
     batch: Batch
     metrics: dict[str, float]
-    samples: list[Episode]
-    """To log: the worst episode and the best, or one row of data."""
 
 
 @register_sample_strategy("dpo")
@@ -45,11 +55,12 @@ class Sample(NamedTuple):
 class SampleStrategy:
     """After any warm-up: fresh episodes for an algorithm that plays, and the next rows of `data` for any other."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: StrategyHost) -> None:
         self.trainer, self.config = trainer, trainer.config
         settings, seed = self.config.algorithm, self.config.seed
         self.plays = settings.record.schema == "experience"
-        rules = trainer.collector.holds_out, trainer.collector.split is None  # Only an older run has recorded no split.
+        collector = trainer.source.collector
+        rules = collector.holds_out, collector.split is None  # Only an older run has recorded no split.
         self.data = Dataset(self.config.data, "sft" if self.plays else settings.record.schema, seed, *rules)
         self.warmup = Dataset(settings.sft_warmup_dataset if settings.sft_warmup_steps else None, "sft", seed, *rules)
         self.pushes = Pushes()
@@ -65,14 +76,10 @@ class SampleStrategy:
 
     def sample(self, step: int) -> Sample:
         """The batch of `step`, counted from 1."""
-        start, self.metrics = time.perf_counter(), {}
+        self.metrics = {}
         if self.warmup_state(step)[0]:
-            batch = Batch.of([], self.read(self.warmup, self.rows, "sft_warmup_dataset"))
-        else:
-            batch = self.batch(step)
-        ranked = sorted(batch.played, key=lambda episode: episode.reward or 0)
-        samples = [ranked[0], ranked[-1]] if ranked else batch.episodes[:1]
-        return Sample(batch, self.metrics | {"time/rollout": time.perf_counter() - start}, samples)
+            return Sample(Batch.of([], self.read(self.warmup, self.rows, "sft_warmup_dataset")), self.metrics)
+        return Sample(self.batch(step), self.metrics)
 
     def batch(self, step: int) -> Batch:
         """What a strategy overrides."""
@@ -84,12 +91,10 @@ class SampleStrategy:
         return self.config.groups * (1 if self.data.schema == "dpo" else self.config.group_size)
 
     def experience(self, step: int) -> list[Episode]:
-        """Episodes to learn from, with their settled rewards: a round of play, and any pushed since the last."""
+        """Episodes to learn from, with their settled rewards: a rollout, and any pushed since the last."""
         pushed = [episode for push in self.pushes.held for episode in push.rows if teaches(episode)]
         self.pushes.held = []
-        if not pushed:
-            self.trainer.rounds.require_game()
-        played = self.trainer.play(step) if self.trainer.rounds.ready else []
+        played = self.trainer.play(step) if self.trainer.source.ready or not pushed else []
         return settled(played + pushed)
 
     def push(self, data: Any) -> None:
@@ -129,7 +134,7 @@ class SampleStrategy:
 
 @register_sample_strategy
 class Mix(SampleStrategy):
-    """A round of play, followed by expert rows from `data`, which join no group."""
+    """A rollout, followed by expert rows from `data`, which join no group."""
 
     def batch(self, step: int) -> Batch:
         experts = math.ceil(self.config.algorithm.expert_data_ratio * self.rows)
@@ -138,7 +143,7 @@ class Mix(SampleStrategy):
 
 @register_sample_strategy
 class Dapo(SampleStrategy):
-    """Rounds of play until `groups` groups have rewards that differ, or `max_rounds` are spent."""
+    """Rollouts until `groups` groups have rewards that differ, or `max_rounds` are spent."""
 
     def batch(self, step: int) -> Batch:
         mixed: list[list[Episode]] = []
@@ -152,7 +157,7 @@ class Dapo(SampleStrategy):
 
 @register_sample_strategy
 class Remax(SampleStrategy):
-    """A round of play, and one greedy episode of each task as its baseline."""
+    """A rollout, and one greedy episode of each task as its baseline."""
 
     def batch(self, step: int) -> Batch:
         greedy = {group_of(each): each.reward for each in settled(self.trainer.preview(step))}

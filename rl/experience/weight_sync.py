@@ -1,8 +1,6 @@
-"""Who plays for a model that trains: the model itself, a copy of it, or vLLM servers."""
+"""How the weights that train reach the agent that plays: the model itself, a copy of it, or vLLM servers."""
 
-import shlex
 import shutil
-import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -11,24 +9,23 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...agents import ModelAgent, TokenSequence
-from ...agents.chat.chat import Chat
+from ...agents import ModelAgent, TokenAgent, TokenSequence
 from ...agents.loading import load_outline
 from ...agents.model.hardware import pick_device, pick_dtype
 from ...agents.model.opening import without_progress_bars
-from ...agents.remote.vllm import Probe, VllmSampler
-from ...agents.remote.vllm_server import OwnServer, Server
-from ...agents.token_agent import TokenAgent
+from ...agents.remote.vllm import Probe, VllmAgent
+from ...agents.remote.vllm_server import Server
 from ...envs import UsageError
-from ...envs.support.variables import with_variables
 from ..config.saved import is_adapter
 from ..config.settings import RolloutConfig
 from ..learner.copies import ModelCopier, rebuilt
 from ..learner.scoring import Scorer
 from ..run.folder import make_folder
-from .collector import agent_for
+from .collector import model_agent
 
 Install = Callable[[], None]
+Place = Callable[[], Path | None]
+"""Gives the folder for vLLM's weights and logs, once one is needed."""
 
 _PROBE = "A kettle sang on the stove while 27 crows, none of them invited, argued over the last slice of plum cake."
 _TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1}
@@ -36,100 +33,61 @@ _TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
-class Actor:
-    """The model itself, which always has the latest weights and cannot play during an update."""
+class WeightSync:
+    """No sync at all: the model itself plays, which always has the latest weights and cannot play during an update."""
 
-    def __init__(self, source: Any) -> None:
-        self.source = self.agent = source
+    def __init__(self, trained: ModelAgent, copier: ModelCopier) -> None:
+        self.trained, self._copier = trained, copier
+        self.agent: Any = trained
+        """The one that plays."""
 
     def capture(self) -> Install:
-        """Take the source's weights as they are now. The result gives them to `agent`, later and on any thread."""
+        """Take the trained weights as they are now. The result gives them to `agent`, later and on any thread."""
         return lambda: None
 
     def close(self) -> None:
         pass
 
 
-class Copy(Actor):
+class CopySync(WeightSync):
     """A second model, in the compute precision. It shares the frozen weights unless those are sharded."""
 
-    def __init__(self, source: ModelAgent, copier: ModelCopier) -> None:
-        super().__init__(source)
-        self._copier = copier
-
     def capture(self) -> Install:
-        source = self.source
-        model, version = self._copier.copy(source.dtype, source.device, to_run=True), source.version
-        if self.agent is source:
-            options = source.memory_fraction, not source.fast, source.pool_tokens
-            self.agent = ModelAgent(model, source.chat, source.dtype, *options)
+        trained = self.trained
+        model, version = self._copier.copy(trained.dtype, trained.device, to_run=True), trained.version
+        if self.agent is trained:
+            options = trained.memory_fraction, not trained.fast, trained.pool_tokens
+            self.agent = ModelAgent(model, trained.chat, trained.dtype, *options)
 
         def install() -> None:
-            self.agent.model, self.agent.version, self.agent.logit_mask = model, version, source.logit_mask
+            self.agent.model, self.agent.version, self.agent.logit_mask = model, version, trained.logit_mask
 
         return install
 
 
-class VllmAgent(TokenAgent):
-    """Plays on the config's vLLM servers. Those that it starts end with `close`, or when it is dropped."""
-
-    sampler: VllmSampler  # pyright: ignore[reportIncompatibleVariableOverride]
-
-    def __init__(self, chat: Chat, limit: int | None, dtype: torch.dtype, config: RolloutConfig) -> None:
-        context = min(config.interaction.max_prompt_length, limit or 2**31)
-        super().__init__(chat, VllmSampler(context), context)
-        self._settings, self._dtype = config.vllm, str(dtype).removeprefix("torch.")
-        self.exports: Any = None
-        """The temporary folder that its servers read from, which lasts as long as it is held."""
-        self.path = f"{self._dtype} on vLLM, " + (", ".join(config.vllm.urls) or "started for this run")
-
-    def start(self, model: object, logs: Path | None, *arguments: str) -> None:
-        """Start servers on a hub name or a folder. The next sync waits for them."""
-        settings = self._settings
-        own = ["--model", str(model), "--dtype", self._dtype, "--max-model-len", str(self.max_context), *arguments]
-        for number, devices in enumerate(settings.devices or [None]):
-            python, log = settings.python or sys.executable, logs and logs / f"vllm-{number}.log"
-            command = [*own, *with_variables(shlex.split(settings.args))]
-            self.sampler.servers.append(
-                OwnServer(str(Path(python).expanduser()), command, devices, log, settings.timeout)
-            )
-
-    def close(self) -> None:
-        self.sampler.close()
-        if self.exports:
-            self.exports.cleanup()
-        self.exports = None
-
-
-class Served(Actor):
+class VllmSync(WeightSync):
     """vLLM servers, which read each version from a folder under `place`. Only the rank that `leads` syncs them."""
 
-    agent: VllmAgent
-
     def __init__(
-        self,
-        source: Any,
-        copier: ModelCopier,
-        config: RolloutConfig,
-        place: Callable[[], Path | None],
-        leads: bool = True,
+        self, trained: ModelAgent, copier: ModelCopier, config: RolloutConfig, place: Place, leads: bool
     ) -> None:
-        if type(source) is not ModelAgent or source.model.config.is_encoder_decoder:
+        if type(trained) is not ModelAgent or trained.chat.seq2seq:
             raise UsageError("backend vllm serves decoder-only transformers models; use backend builtin")
-        self._copier, self._settings, self._place, self._leads = copier, config.vllm, place, leads
-        self.source, self.agent = source, VllmAgent(source.chat, source.max_context, source.dtype, config)
-        self._adapter = getattr(source.model, "active_peft_config", None)
+        super().__init__(trained, copier)
+        self._settings, self._place, self._leads = config.vllm, place, leads
+        self.agent = VllmAgent(trained.chat, _context(config, trained.max_context), trained.dtype, config.vllm)
+        self._adapter = getattr(trained.model, "active_peft_config", None)
         if self._adapter and not (self._adapter.base_model_name_or_path or config.vllm.urls):
             raise UsageError("vLLM loads the model under LoRA by itself, so `model` must be a hub name or a folder")
 
     def capture(self) -> Install:
-        model, probe = self._copier.copy(self.source.dtype, "cpu", wanted=self._leads), self._probe()
-        version = self.source.version
+        model, probe = self._copier.copy(self.trained.dtype, "cpu", wanted=self._leads), self._probe()
+        version = self.trained.version
 
         def install() -> None:
             if model is not None:
                 self._sync(model, probe) if self.agent.exports else self._begin(model, probe)
-            self.agent.version, self.agent.logit_mask = version, self.source.logit_mask
+            self.agent.version, self.agent.logit_mask = version, self.trained.logit_mask
 
         return install
 
@@ -138,13 +96,15 @@ class Served(Actor):
 
     @torch.no_grad()
     def _probe(self, model: Any = None) -> Probe:
-        tokens = self.source.chat.encode(_PROBE)[: min(48, (self.agent.max_context or 0) - 1)]
+        tokens = self.trained.chat.encode(_PROBE)[: min(48, (self.agent.max_context or 0) - 1)]
         sequence = TokenSequence(tokens, [0] + [1] * (len(tokens) - 1), [0.0] * len(tokens), [0] * len(tokens))
-        logprobs = Scorer(self.source)([sequence], model=model).logprobs.tolist()
-        return Probe(tokens, logprobs, _TOLERANCES[self.source.dtype])
+        logprobs = Scorer(self.trained)([sequence], model=model).logprobs.tolist()
+        return Probe(tokens, logprobs, _TOLERANCES[self.trained.dtype])
 
     def _begin(self, model: Any, probe: Probe) -> None:
         settings, place = self._settings, self._place()
+        if place:
+            make_folder(place)
         # A run deletes what is left of `.partial` folders when it resumes.
         self.agent.exports = tempfile.TemporaryDirectory(
             prefix="vllm-", suffix=".partial", dir=place and place.resolve()
@@ -156,9 +116,9 @@ class Served(Actor):
                 self._prove_head_follows(model)
             return self._sync(model, probe)
         tokenizer = Path(self.agent.exports.name, "tokenizer")
-        self.source.tokenizer.save_pretrained(tokenizer)
+        self.trained.tokenizer.save_pretrained(tokenizer)
         arguments = ["--tokenizer", str(tokenizer)]
-        if self.source.device.type == "cuda" and not settings.devices:
+        if self.trained.device.type == "cuda" and not settings.devices:
             arguments += ["--gpu-memory-utilization", "0.3"]
         if self._adapter:
             rank = next((rank for rank in _LORA_RANKS if rank >= self._adapter.r), self._adapter.r)
@@ -198,21 +158,23 @@ class Served(Actor):
         return folder
 
 
-def served_agent(config: RolloutConfig) -> VllmAgent:
+def served_agent(config: RolloutConfig) -> TokenAgent:
     """For rollouts and evaluation. Servers that start on a named model need no copy of it here, and no sync."""
     if config.vllm.urls or not isinstance(config.model, str | Path) or is_adapter(config.model):
-        source, place = agent_for(config, local=True), config.output_dir and config.output_dir.expanduser()
-        actor = Served(source, ModelCopier(getattr(source, "model", None)), config, lambda: place)
-        if place:
-            make_folder(place)
-        actor.capture()()
-        return actor.agent
+        loaded, place = model_agent(config), config.output_dir and config.output_dir.expanduser()
+        sync = VllmSync(loaded, ModelCopier(loaded.model), config, lambda: place, leads=True)
+        sync.capture()()
+        return sync.agent
     name, shape, chat = load_outline(config.model, config.tokenizer, config.chat_template, config.chat_template_kwargs)
     limit = getattr(shape.get_text_config(), "max_position_embeddings", None)
-    agent = VllmAgent(chat, limit, pick_dtype(config.dtype, pick_device(config.device)), config)
+    agent = VllmAgent(chat, _context(config, limit), pick_dtype(config.dtype, pick_device(config.device)), config.vllm)
     agent.start(name, None, "--tokenizer", chat.tokenizer.name_or_path or name)
     agent.sampler.sync(None)
     return agent
+
+
+def _context(config: RolloutConfig, limit: int | None) -> int:
+    return min(config.interaction.max_prompt_length, limit or 2**31)
 
 
 def _is_tied(model: Any) -> bool:

@@ -19,7 +19,7 @@ from typing import Any
 import filelock
 import tomli_w
 
-from ...envs import UsageError
+from ...envs import UsageError, name_of
 from ..config.files import recorded
 from ..config.saved import FORMAT, checkpoints_in, numbered, record_of, step_of
 from ..config.settings import TrainConfig
@@ -40,7 +40,7 @@ class RunFolder:
         self.config = config
         self._path = config.output_dir.expanduser() if config.output_dir else None
         self.settings = recorded(config)
-        self.identity = identity_of(self.settings) | hooks
+        self.identity = identity_of(self.settings) | {name: name_of(hook) for name, hook in hooks.items() if hook}
         self.split: dict[str, Any] | None = record_of(self._path).get("split")
         """The questions that the run holds out."""
         self._refuse_other_contents()

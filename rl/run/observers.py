@@ -3,14 +3,16 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from ...envs import printable
 from ...interactions import Episode
 from ...interactions.diagnoses import diagnose
+from ..config.settings import TrainConfig
+from .folder import RunFolder
 
 if TYPE_CHECKING:
-    from ..trainer import Trainer
+    from .progress import Progress
 
 _SHOWN = {
     "reward/mean": "reward {:.3f}",
@@ -29,10 +31,20 @@ _SHOWN_IF_ANY = {
 }
 
 
+class Observed(Protocol):
+    """What the built-in observers use of a `Trainer`."""
+
+    config: TrainConfig
+    folder: RunFolder
+    progress: Progress
+
+    def describe(self) -> dict[str, str]: ...
+
+
 class Observer:
     """Each method does nothing until it is overridden."""
 
-    def started(self, trainer: Trainer) -> None:
+    def started(self, trainer: Observed) -> None:
         """`learn` has its folder, and is about to take its first step."""
 
     def stepped(self, stats: dict[str, float], episodes: list[Episode]) -> None:
@@ -54,7 +66,7 @@ class Printer(Observer):
     def write(self, line: str) -> None:
         print(printable(line), flush=True)
 
-    def started(self, trainer: Trainer) -> None:
+    def started(self, trainer: Observed) -> None:
         self._steps = trainer.config.steps
         self.history: list[dict[str, float]] = trainer.folder.lines("metrics.jsonl")
         self._diagnosed: set[str] = set()

@@ -2,14 +2,10 @@
 
 import math
 import secrets
-from typing import TYPE_CHECKING
 
 from ...envs import require
 from ...interactions import Episode
-from .observers import Observer
-
-if TYPE_CHECKING:
-    from ..trainer import Trainer
+from .observers import Observed, Observer
 
 
 class Tracker(Observer):
@@ -34,7 +30,7 @@ class TensorBoard(Tracker):
         require("tensorboard", "tensorboard")
         self._writer = None
 
-    def started(self, trainer: Trainer) -> None:
+    def started(self, trainer: Observed) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         # A resumed run plays the steps after its checkpoint again, so what was logged of them is withdrawn.
@@ -59,7 +55,7 @@ class WandB(Tracker):
     def __init__(self) -> None:
         self._wandb, self._run = require("wandb", "wandb"), None
 
-    def started(self, trainer: Trainer) -> None:
+    def started(self, trainer: Observed) -> None:
         folder = trainer.folder.path.resolve()
         # The id is kept with the run, so that a resumed run goes on with the same curves.
         if not (kept := folder / "wandb-id.txt").exists():

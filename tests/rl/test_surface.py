@@ -42,7 +42,7 @@ def test_reward_fn_scores_a_whole_step_with_the_tasks_columns(tmp_path, family, 
 def test_reward_fn_may_pay_each_token_and_a_missing_score_never_pays(tmp_path):
     hooks = {"reward_fn": lambda samples, **columns: [None, *[[0.25, 2.0]] * (len(samples) - 1)]}
     trainer = prompted(tmp_path, hooks | {"logit_mask": only(tiny.tokenizer(), dict.fromkeys("bdxy", "xy"))})
-    batch, _, _ = trainer.strategy.sample(1)
+    batch = trainer.strategy.sample(1).batch
     unscored, *scored = batch.rewards.tolist()
     assert scored == [[0.25, 2.0]] * 31 and sum(unscored) < 0
     assert [each.error for each in read_episodes(tmp_path) if each.failed] == ["reward_fn returned None"]

@@ -234,7 +234,7 @@ def test_own_servers_follow_tied_embeddings_and_one_stands_in_for_another_until_
         def step(self, action):
             if len(metrics) in (1, 3):
                 with contextlib.suppress(ProcessLookupError):
-                    os.killpg(made.rounds.actor.agent.sampler.servers[len(metrics) // 2].process.pid, signal.SIGKILL)
+                    os.killpg(made.source.sync.agent.sampler.servers[len(metrics) // 2].process.pid, signal.SIGKILL)
             return super().step(action)
 
     settings = SHORT | {"steps": 4, "env": Deadly, "interaction": {"max_response_length": 20}}

@@ -84,7 +84,7 @@ def test_an_explorer_with_other_settings_is_refused(tmp_path, shared):
         explore(made.config.model_copy(update={"seed": 1}))
 
 
-def test_a_round_that_failed_is_asked_for_again(tmp_path, shared):
+def test_a_rollout_that_failed_is_asked_for_again(tmp_path, shared):
     broken = [True]
 
     class Flaky(Repeat):

@@ -45,7 +45,7 @@ def test_a_stale_episode_has_the_log_probs_of_the_version_that_it_records(tmp_pa
     assert torch.allclose(Scorer(made.agent)(sequences).logprobs, recorded, atol=1e-5)
 
 
-def test_the_next_round_is_played_during_the_update(tmp_path):
+def test_the_next_rollout_is_played_during_the_update(tmp_path):
     resets, overlapped = [], []
 
     class Counted(Repeat):
@@ -53,14 +53,14 @@ def test_the_next_round_is_played_during_the_update(tmp_path):
             resets.append(None)
             return super().reset(**arguments)
 
-    def wait_for_second_round(*arguments):
+    def wait_for_second_rollout(*arguments):
         deadline = time.monotonic() + 20
         while len(resets) < 64 and time.monotonic() < deadline:
             time.sleep(0.01)
         overlapped.append(len(resets))
 
     made = trainer(tmp_path, env=Counted, sync_offset=1)
-    made.learner.optimizer.adamw.register_step_pre_hook(wait_for_second_round)
+    made.learner.optimizer.adamw.register_step_pre_hook(wait_for_second_rollout)
     made.learn()
     assert overlapped == [64, 64]
 
@@ -94,7 +94,7 @@ def test_every_strategy_keeps_to_the_bound(tmp_path, name):
     assert len({episode.seed for episode in episodes}) == len(episodes) / 4
 
 
-def test_stopping_ends_a_round_that_waits_for_its_environment(tmp_path):
+def test_stopping_ends_a_rollout_that_waits_for_its_environment(tmp_path):
     resets, release = [], threading.Event()
 
     class Hanging(Repeat):
@@ -116,7 +116,7 @@ def test_stopping_ends_a_round_that_waits_for_its_environment(tmp_path):
 
 
 @pytest.mark.parametrize("save_interval", [0, 1])
-def test_a_round_that_failed_is_played_again_on_resuming(tmp_path, save_interval):
+def test_a_rollout_that_failed_is_played_again_on_resuming(tmp_path, save_interval):
     resets, broken = [], [True]
 
     class Flaky(Repeat):
