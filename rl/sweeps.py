@@ -86,9 +86,8 @@ def sweep(
     """
     plan, space = _read(Path(file))
     check_sources(config := _any_trial(settings, space))
-    folder = (config.output_dir or new_folder("sweep")).expanduser().resolve()
-    make_folder(folder)
-    if any(folder.iterdir()):
+    folder = config.output_dir and config.output_dir.expanduser()
+    if folder and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"{folder} is not empty; set another output_dir")
 
     os.environ.setdefault("RAY_CHDIR_TO_TRIAL_DIR", "0")
@@ -97,11 +96,13 @@ def sweep(
     resources = {"CPU": cpus, "GPU": min(1, have.get("GPU", 0)) if gpus is None else gpus}
     for name in (name for name, wanted in resources.items() if wanted > have.get(name, 0)):
         raise UsageError(f"a trial needs {resources[name]:g} {name}s, and Ray has {have.get(name, 0):g}")
+    domains, tuning = {key: _domain(tune, key, **entry) for key, entry in space.items()}, _tuning(tune, plan, config)
+    make_folder(folder := (folder or new_folder("sweep")).resolve())
     given = {"settings": dict(settings), "plan": plan, "folder": folder, "home": os.getcwd()}
     results = tune.Tuner(
         tune.with_resources(tune.with_parameters(_trial, **given), resources),
-        param_space={key: _domain(tune, key, **entry) for key, entry in space.items()},
-        tune_config=_tuning(tune, plan, config),
+        param_space=domains,
+        tune_config=tuning,
         run_config=tune.RunConfig(name="ray", storage_path=str(folder), verbose=0),
     ).fit()
 

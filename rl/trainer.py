@@ -67,7 +67,7 @@ class Trainer:
         self._saves_on_schedule = False
 
         # Whatever can be refused is refused before the model loads.
-        config.algorithm.record.check_config(config)  # A setting may have been assigned since it was made.
+        config.check()  # A setting may have been assigned since it was made.
         self.ranks = Ranks.joined(config.device)
         self.folder = self.ranks.folder(config, reward_fn=reward_fn)
         if self.ranks.leads and not self.folder.finished:

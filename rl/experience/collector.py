@@ -194,7 +194,7 @@ def check_sources(config: TrainConfig) -> None:
 
 def local_agent(config: RolloutConfig, trainable: bool = False, models: int = 1) -> Agent:
     """The config's agent, without regard to vLLM. The device's memory is divided among so many `models`."""
-    if is_api(config.model) and not config.memory:
+    if is_api(config.model) and not config.wraps_model:
         return ApiAgent(
             config.model,
             config.base_url,
@@ -203,20 +203,10 @@ def local_agent(config: RolloutConfig, trainable: bool = False, models: int = 1)
             config.reasoning_effort,
             config.extra_body,
         )
-    if isinstance(config.model, Agent) and not config.memory:
+    if isinstance(config.model, Agent) and not config.wraps_model:
         return config.model
-    return agents.load_agent(
-        config.model,
-        config.tokenizer,
-        dtype=config.dtype,
-        device=config.device,
-        trainable=trainable,
-        chat_template=config.chat_template,
-        chat_template_kwargs=config.chat_template_kwargs,
-        memory_fraction=config.memory_fraction / models,
-        memory=config.memory,
-        seed=config.seed,
-    )
+    fraction = config.memory_fraction / models
+    return agents.load_agent(config.model, trainable=trainable, memory_fraction=fraction, **config.loading)
 
 
 def model_agent(config: RolloutConfig, trainable: bool = False, models: int = 1) -> agents.ModelAgent:

@@ -1,35 +1,33 @@
 """Whether two sets of settings are those of one run, which may then be resumed. Nothing here loads torch."""
 
 import contextlib
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ...agents.settings import options
+from ...agents.settings import keys_with, options
 from ...envs import UsageError
+from ...envs.support.loading import public_names
 from ...envs.support.redaction import concealed
 from ...envs.support.variables import with_variables
 from ..config.files import flattened
 from ..config.settings import TrainConfig
 
-FREE_KEYS = {
-    *("steps", "eval_interval", "save_interval", "keep_checkpoints", "output_dir", "device", "token_budget"),
-    *("memory_fraction", "env_isolation", "trackers", "max_envs"),
-    *("interaction.batch_size", "interaction.env_timeout", "interaction.reset_timeout"),
-    *("mode", "sync_interval", "sync_offset", "shard", "buffer.lease", "buffer.timeout"),
-    *("backend", "vllm.urls", "vllm.devices", "vllm.python", "vllm.args", "vllm.timeout"),
-}
+_FREE_KEYS = keys_with("free", TrainConfig)
 """The settings that may change when a run resumes: they say how long and where it runs, not what it learns."""
 
 
 def identity_of(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Of a run's recorded settings, those that say what it learns, under dotted names."""
-    return {key: value for key, value in flattened(settings).items() if key not in FREE_KEYS}
+    return {key: value for key, value in flattened(settings).items() if key not in _FREE_KEYS}
 
 
 def difference(before: Mapping[str, Any], now: Mapping[str, Any], there: str | Path, here: Path) -> str | None:
     """How the identity `before`, of a run in the folder `there`, differs from `now`. A secret may have changed."""
+    # Older runs name turngym's own objects by modules that have moved since.
+    before, now = json.loads(public_names(json.dumps([before, now])))
     before = _later_defaults(before, now) | dict(before)
     for key in sorted({*before, *now}):
         old, new = (concealed({key: each[key]})[key] if key in each else "unset" for each in (before, now))
