@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import os
-import random
 import signal
 import subprocess
 import sys
@@ -11,10 +10,10 @@ import threading
 import time
 import weakref
 
-import gymnasium
 import numpy as np
 import pytest
 import tiny
+from drawn import Drawn
 from games import Chatter
 from playing import Echo
 
@@ -35,19 +34,6 @@ def manager_of(agent=None, is_validation=False, **config):
 
 def said(episodes):
     return [[message["content"] for message in episode.messages] for episode in episodes]
-
-
-class Drawn(gymnasium.Env):
-    """Draws its task from the global generator, and takes an uneven time over each step."""
-
-    def reset(self, *, seed=None, options=None):
-        random.seed(seed)
-        time.sleep(0.001)
-        return f"{random.random():.6f}", {"options": options}
-
-    def step(self, action):
-        time.sleep(os.urandom(1)[0] / 50_000)
-        return "on", 0.0, False, False, {}
 
 
 def test_a_group_shares_its_task_but_not_its_samples(agent):
