@@ -12,6 +12,10 @@ from .files.rows import Rows
 from .identity import likely_question, question_identity
 
 _MOST_HELD_OUT = 256
+_NONE = np.zeros(0, dtype=np.uint64)
+
+Played = Callable[[], Sequence[Any]]
+"""Gives the tasks that a model has been trained on. That is slow, so it is called only where a row is in doubt."""
 
 
 class TaskSet:
@@ -94,12 +98,16 @@ class Split:
         return lambda task: any(question_identity(task, columns) in held for columns in ways)
 
 
-def new_split(sets: Sequence[TaskSet], inherited: Split | None = None) -> Split:
-    """A model that an earlier run trained keeps that run's held-out questions, since it has seen the others."""
-    held = _NONE
+def new_split(sets: Sequence[TaskSet], inherited: Split | None = None, played: Played = tuple) -> Split:
+    """A model that an earlier run trained keeps that run's held-out questions, and holds out none that it `played`."""
+    held, before = _NONE, inherited.questions if inherited else _NONE
     for each in sets:
-        kept = np.intersect1d(each.questions, inherited.questions) if inherited and each.named is None else _NONE
-        held = np.union1d(held, kept[: each.share_of(len(each.rows))] if len(kept) else each.proposal())
+        own = each.proposal()
+        if each.named is None and len(kept := np.intersect1d(each.questions, before)):
+            own = kept[: each.share_of(len(each.rows))]
+        elif not _among(own, before).all():
+            own = own[~_among(own, _trained_on(played, each.question))]
+        held = np.union1d(held, own)
     for each in sets:
         # Evaluating on all the training rows is a choice, and not a leak.
         if each.trains and _among(each.questions, held).all():
@@ -119,8 +127,8 @@ def _split_of(sets: Sequence[TaskSet], held: np.ndarray) -> Split:
     return Split([f"{question:016x}" for question in held.tolist()], columns, drawn)
 
 
-def divide(sets: Sequence[TaskSet], split: Split, played: Callable[[], Iterable[Any]] = tuple) -> None:
-    """Give each set its two sides. `played` gives the tasks that the run has trained on so far."""
+def divide(sets: Sequence[TaskSet], split: Split, played: Played = tuple) -> None:
+    """Give each set its two sides."""
     held, trained = split.questions, _NONE
     for each in sets:
         each.question = tuple(split.columns.get(each.name, each.question))
@@ -135,11 +143,11 @@ def divide(sets: Sequence[TaskSet], split: Split, played: Callable[[], Iterable[
         else:
             # A row that the run knows from neither side may have been moved here from its training file.
             is_known = _among(each.proposal(), np.concatenate([held, trained])).all()
-            moved = _NONE if is_known else _identities(played(), each.question)
+            moved = _NONE if is_known else _trained_on(played, each.question)
             each.evaluate_on(each.named, np.concatenate([trained, moved]))
 
 
-def divide_by_place(sets: Sequence[TaskSet], played: Callable[[], Iterable[Any]], evaluated: Iterable[Any]) -> None:
+def divide_by_place(sets: Sequence[TaskSet], played: Played, evaluated: Iterable[Any]) -> None:
     """The split of a run that recorded none, which drew row numbers. `evaluated` is tasks that it has evaluated on."""
     trained, meant = _NONE, []
     for each in sets:
@@ -153,11 +161,13 @@ def divide_by_place(sets: Sequence[TaskSet], played: Callable[[], Iterable[Any]]
     known = {question_identity(row, ()) for rows in meant for row in rows}
     is_unchanged = known == {question_identity(task, ()) for task in evaluated}
     for each, rows in zip(sets, meant, strict=True):
-        moved = _NONE if is_unchanged else _identities(played(), each.question)
+        moved = _NONE if is_unchanged else _trained_on(played, each.question)
         each.evaluate_on(rows, np.concatenate([trained, moved]))
 
 
-_NONE = np.zeros(0, dtype=np.uint64)
+def _trained_on(played: Played, columns: Sequence[str]) -> np.ndarray:
+    """The questions that were played, whose run may have read them from another column than these."""
+    return np.concatenate([_identities(played(), each) for each in {tuple(columns), likely_question(played())}])
 
 
 def _identities(rows: Iterable[Any], columns: Sequence[str]) -> np.ndarray:

@@ -17,14 +17,15 @@ def split_tasks(sets: Sequence[TaskSet], run: Any, model: Any, trains: bool) -> 
     The first set is the run's own tasks. `trains` is False for settings that are only evaluated.
     """
     folder = Path(run).expanduser() if is_run(run) else None
-    has_rows = any(each.rows for each in sets)
     if folder is None or not (checkpoints_in(folder) or (folder / "model").is_dir()):
-        inherited = _split_behind(model)
+        earlier = _run_behind(model)
+        inherited = Split(**split) if (split := record_of(earlier).get("split")) else None
+        played = functools.cache(lambda: _played_by(earlier))
         for each in sets[1:] if not (trains or inherited) else ():
             each.trains = False
-        divide(sets, split := new_split(sets, inherited))
+        divide(sets, split := new_split(sets, inherited, played), played)
         return split
-    played = functools.cache(lambda: list(_tasks_in(numbered(folder, "episodes", ".jsonl") if has_rows else [])))
+    played = functools.cache(lambda: _played_by(folder) if any(each.rows or each.named for each in sets) else [])
     if (record := record_of(folder)).get("split"):
         split = Split(**record["split"])
     else:
@@ -48,11 +49,20 @@ def split_tasks(sets: Sequence[TaskSet], run: Any, model: Any, trains: bool) -> 
     return split
 
 
-def _split_behind(model: Any) -> Split | None:
-    """That of the run whose `model/` or checkpoint this is."""
+def _played_by(run: Path | None) -> list[Any]:
+    """The tasks of a run's training, and of the runs whose weights it went on from."""
+    runs: list[Path] = []
+    while run and run not in runs:
+        runs.append(run)
+        run = _run_behind(record_of(run).get("settings", {}).get("model"))
+    return [task for run in runs for task in _tasks_in(numbered(run, "episodes", ".jsonl"))]
+
+
+def _run_behind(model: Any) -> Path | None:
+    """The run whose `model/` or checkpoint this is."""
     path = Path(model).expanduser().absolute() if isinstance(model, str | Path) else Path()
     run = path.parent.parent if path.parent.name == "checkpoints" else path.parent if path.name == "model" else None
-    return Split(**split) if (split := record_of(run).get("split")) else None
+    return run if is_run(run) else None
 
 
 def _tasks_in(paths: Sequence[Path]) -> Iterator[Any]:

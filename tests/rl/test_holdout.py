@@ -15,6 +15,7 @@ from turngym.envs import UsageError, one_turn
 from turngym.envs.tasks.identity import task_identity
 from turngym.interactions import InteractionConfig, InteractionManager, read_episodes
 from turngym.rl import RolloutConfig, TrainConfig, evaluate
+from turngym.rl.evaluation import evaluator_for
 from turngym.rl.experience.collector import Collector
 
 AGENT = ScriptedAgent(["1"])
@@ -131,6 +132,18 @@ def test_a_question_that_moved_from_training_to_the_evaluation_file_is_left_out(
     write(files[0], quiz(range(3)))
     write(files[1], quiz([2, 3, 9, 10]))
     assert evaluated(run, tmp_path / "after") == {"q9", "q10"}
+
+
+def test_a_file_that_is_given_to_an_evaluation_loses_the_questions_that_the_weights_were_trained_on(tmp_path):
+    (run := trainer(tmp_path / "run", tasks=quiz(range(4)), groups=4)).learn()
+    assert evaluated(run, tmp_path / "settings", tasks=quiz([2, 3, 9])) == {"q9"}
+
+    trainer(tmp_path / "later", model=str(tmp_path / "run"), tasks=quiz([5])).learn()
+    renamed = [{"question": row["prompt"], "answer": 1} for row in quiz([3, 5, 9])]
+    game = {"tasks": renamed, "reward": "number", "env_args": {"prompt": "question"}}
+    collector = evaluator_for({}, {"model": str(tmp_path / "later"), **game}).collector
+    assert list(collector.tasks) == renamed[2:]
+    assert collector.evaluation_notes() == ["2 more are left out of evaluation because they are trained on"]
 
 
 def test_a_run_that_recorded_no_split_keeps_its_row_numbers(tmp_path):
