@@ -6,7 +6,7 @@ Where steps cost, either would otherwise be a way to stop paying. `settled` give
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -16,7 +16,7 @@ BUDGETS = "max_turns", "context_full", "max_response_length"
 """The ends that are turngym's doing, and not the environment's."""
 
 _CRASH_MARGIN = 2
-"""In spreads of the rewards. A gamble that may crash must win twice as often as it crashes, to break even."""
+"""A gamble that may crash must win this many times as often as it crashes, to break even."""
 
 
 def is_cut(episode: Episode) -> bool:
@@ -39,32 +39,37 @@ def settled(episodes: Sequence[Episode]) -> list[Episode]:
 
     Outages are left out. So are prompts that did not fit, unless there is nothing else: a step needs a row.
     """
-    kept = [episode for episode in episodes if teaches(episode)]
-    if not kept:
-        return [replace(episode, reward=0.0) for episode in episodes if episode.end in BUDGETS]
-    for places in _places(kept, lambda episode: episode.env):  # Each environment has a scale of its own.
-        charged = _charge_crashes(_charge_cuts(_charge_unplayed([kept[at] for at in places])))
-        for at, episode in zip(places, charged, strict=True):
-            kept[at] = episode
-    rewards = capped(kept, [_total(episode) for episode in kept])
-    return [_paid(episode, reward) for episode, reward in zip(kept, rewards, strict=True)]
+    kept = [_chargeable(episode) for episode in episodes if teaches(episode)]
+    for env in {episode.env for episode in kept}:  # Each environment has a scale of its own.
+        own = [episode for episode in kept if episode.env == env]
+        _charge_unplayed(own)
+        _charge_cuts(own)
+        _charge_crashes(own)
+    return kept or [replace(episode, reward=0.0) for episode in episodes if episode.end in BUDGETS]
 
 
-def capped(episodes: Sequence[Episode], values: Sequence[float]) -> list[float]:
-    """Each episode's value, such as its advantage, lowered until no bad ending stands above a better one.
+def capped(episodes: Sequence[Episode], advantages: Sequence[float]) -> list[float]:
+    """Each episode's advantage, lowered until no bad ending stands above a better one.
 
-    A cut episode is held to those of its group that it yields to. A crash is held to the whole step: within a group of
-    standardised rewards, it would weigh no more than a narrow loss.
+    A crash is held to the whole step, and to its margin again: standardised within a group, it would weigh no more than
+    a narrow loss, and a gamble would pay as soon as it won more often than it crashed.
     """
-    result, lowest = list(values), dict[str, float]()
-    for episode, value in zip(episodes, values, strict=True):
-        lowest[episode.env] = min(value, lowest.get(episode.env, value))
-    for group in _places(episodes, group_of):
-        for at in group:
-            if episodes[at].crashed:
-                result[at] = lowest[episodes[at].env]
-            elif is_cut(episodes[at]):
-                result[at] = min(values[peer] for peer in group if peer == at or _yields(episodes[at], episodes[peer]))
+    floors = defaultdict[str, float](float)
+    for episode, advantage in zip(episodes, advantages, strict=True):
+        floors[episode.env] = min(floors[episode.env], advantage, -_CRASH_MARGIN * advantage)
+    held = zip(episodes, _held_to_peers(episodes, advantages), strict=True)
+    return [floors[episode.env] if episode.crashed else advantage for episode, advantage in held]
+
+
+def _held_to_peers(episodes: Sequence[Episode], values: Sequence[float]) -> list[float]:
+    """Each episode's value. That of a cut episode is at most that of any in its group that it yields to."""
+    groups, result = defaultdict[Hashable, list[int]](list), list(values)
+    for at, episode in enumerate(episodes):
+        groups[group_of(episode)].append(at)
+    for at, episode in enumerate(episodes):
+        if is_cut(episode):
+            peers = (peer for peer in groups[group_of(episode)] if peer == at or _yields(episode, episodes[peer]))
+            result[at] = min(values[peer] for peer in peers)
     return result
 
 
@@ -80,43 +85,48 @@ def _yields(cut: Episode, peer: Episode) -> bool:
     return len(peer.turns) >= len(cut.turns) or _total(peer) >= _total(cut)
 
 
-def _charge_unplayed(episodes: list[Episode]) -> list[Episode]:
+def _chargeable(episode: Episode) -> Episode:
+    """A copy, if any of the charges below applies to it."""
+    if episode.crashed or is_cut(episode) or any(turn.unplayed for turn in episode.turns):
+        return replace(episode, turns=[replace(turn) for turn in episode.turns])
+    return episode
+
+
+def _charge_unplayed(episodes: list[Episode]) -> None:
     """A reply that could not be played costs as much as the dearest move."""
     cost = min([0.0, *(turn.reward for episode in episodes for turn in episode.turns)])
-
-    def charged(episode: Episode) -> Episode:
-        if not (count := sum(turn.unplayed for turn in episode.turns)):
-            return episode
-        turns = [replace(turn, reward=turn.reward + cost) if turn.unplayed else turn for turn in episode.turns]
-        return replace(episode, reward=_total(episode) + count * cost, turns=turns)
-
-    return list(map(charged, episodes)) if cost else episodes
-
-
-def _charge_cuts(episodes: list[Episode]) -> list[Episode]:
-    """A cut episode pays for what it skipped: the most that others lost in the turns after it, and in finishing."""
-    if not any(map(is_cut, episodes)):
-        return episodes
-    to_finish, after = 0.0, defaultdict[int, float](float)
     for episode in episodes:
-        if is_cut(episode):
-            for played, rest in enumerate(_still_to_come(episode)):
-                after[played] = min(after[played], rest)
-        elif not episode.crashed:
-            to_finish = min([to_finish, *_still_to_come(episode)])
+        for turn in episode.turns:
+            if turn.unplayed:
+                episode.reward = _total(episode) + cost
+                turn.reward += cost
 
-    def charged(episode: Episode) -> Episode:
+
+def _charge_cuts(episodes: list[Episode]) -> None:
+    """A cut episode pays for what it skipped: the most that others lost in the turns after it, and in finishing."""
+    if not (cuts := list(filter(is_cut, episodes))):
+        return
+    finished = (episode for episode in episodes if not (episode.crashed or is_cut(episode)))
+    to_finish = min([0.0, *(rest for episode in finished for rest in _still_to_come(episode))])
+    after = defaultdict[int, float](float)
+    for episode in cuts:
+        for played, rest in enumerate(_still_to_come(episode)):
+            after[played] = min(after[played], rest)
+    for episode in cuts:
         total, lost = _total(episode), after[len(episode.turns)]
-        return _paid(episode, (min(total, _earned(episode) + lost) if lost else total) + to_finish)
+        _pay(episode, (min(total, _earned(episode) + lost) if lost else total) + to_finish)
+    for episode, reward in zip(episodes, _held_to_peers(episodes, [*map(_total, episodes)]), strict=True):
+        if is_cut(episode):
+            _pay(episode, reward)
 
-    return [charged(episode) if is_cut(episode) else episode for episode in episodes]
 
-
-def _charge_crashes(episodes: list[Episode]) -> list[Episode]:
+def _charge_crashes(episodes: list[Episode]) -> None:
     """A crash earns clearly less than anything else."""
     rewards = [_total(episode) for episode in episodes if not episode.crashed] or [0.0]
     price = min(0.0, *rewards) - _CRASH_MARGIN * (max(rewards) - min(rewards) or 1.0)
-    return [_paid(episode, price) if episode.crashed else episode for episode in episodes]
+    for episode in episodes:
+        if episode.crashed:
+            _pay(episode, price)
 
 
 def _earned(episode: Episode) -> float:
@@ -133,16 +143,8 @@ def _still_to_come(episode: Episode) -> list[float]:
     return [total - before for before in accumulate((turn.reward for turn in episode.turns[:-1]), initial=0.0)]
 
 
-def _paid(episode: Episode, reward: float) -> Episode:
-    """A bad ending with this reward in all. Its last turn makes up the difference."""
-    if not (episode.crashed or is_cut(episode)):
-        return episode
-    last = [replace(turn, reward=turn.reward + (reward - _earned(episode))) for turn in episode.turns[-1:]]
-    return replace(episode, reward=reward, turns=episode.turns[:-1] + last)
-
-
-def _places(episodes: Sequence[Episode], key: Callable[[Episode], Hashable]) -> list[list[int]]:
-    places = defaultdict[Hashable, list[int]](list)
-    for at, episode in enumerate(episodes):
-        places[key(episode)].append(at)
-    return list(places.values())
+def _pay(episode: Episode, reward: float) -> None:
+    """Make this its reward in all. Its last turn makes up the difference."""
+    if episode.turns:
+        episode.turns[-1].reward += reward - _earned(episode)
+    episode.reward = reward

@@ -9,7 +9,7 @@ import pytest
 import tiny
 import torch
 import training
-from speaking import Reciter
+from speaking import Reciter, speaker
 
 from turngym.agents import ScriptedAgent
 from turngym.agents.chat.chat import Chat
@@ -20,9 +20,12 @@ from turngym.rl import AlgorithmConfig, Batch, evaluate
 from turngym.rl.algorithms import shaping
 
 FINISHED = "terminated", "truncated"
-ESTIMATORS = [
+DEFAULT_ESTIMATORS = [
     *({"advantage": name} for name in ("grpo", "rloo", "opmd", "gigpo", "rebn", "reinforce++", "remax", "gae")),
     *({"name": name} for name in ("ppo", "dapo", "rebn")),
+]
+ESTIMATORS = [
+    *DEFAULT_ESTIMATORS,
     {"name": "grpo", "std_cal_level": "batch", "kl_penalty_fn": "k1", "kl_coef": 0.5},
     {"name": "opmd", "opmd_baseline": "logavgexp", "scale_reward": "running", "cliprange_reward": 1.0},
     {"name": "gigpo", "gamma": 0.5, "fnorm": "std", "omega": 3.0},
@@ -193,6 +196,21 @@ def test_the_padded_batch_has_the_settled_rewards_and_a_row_for_a_crash():
     assert [each.reward for each in data.no_tensor_batch["episodes"]] == [each.reward for each in expected]
     assert data.batch["token_rewards"].sum(1).tolist() == pytest.approx([each.reward for each in expected])
     assert [played[at].id for at in data.batch["episode_index"]] == [each.id for each in expected]
+
+
+@pytest.mark.parametrize("settings", DEFAULT_ESTIMATORS)
+def test_a_rare_gamble_that_crashes_two_times_in_five_is_discouraged(settings):
+    def played(reply, number):
+        (episode,) = InteractionManager(speaker([reply])).rollout(Scripted, groups=[number], seed=0)
+        return episode
+
+    gambles = ["0 end"] * 3 + ["nonsense"] * 2
+    episodes = [played(reply, at) for at, gamble in enumerate(gambles) for reply in [gamble] + ["-1 end"] * 7]
+    batch = Batch.of(settled(episodes))
+    batch.old_values = batch.old_logprobs = torch.zeros(batch.mask.shape)
+    shaping.estimate_advantages(batch, AlgorithmConfig(**settings), shaping.Moments(), 8)
+    means = (batch.advantages.sum(1) / batch.mask.sum(1)).view(5, 8)
+    assert means[:, 0].mean() < means[:, 1:].mean()
 
 
 class Gamble(gymnasium.Env):
