@@ -8,7 +8,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager, Asyn
 from itertools import count
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
-from ..agents import Agent, Sampling
+from ..agents import Agent
 from ..envs import EnvPool, Isolation, UsageError, load_tasks
 from ..envs.mixture import shared_columns
 from .background import iterate, rare_collections, wait_for
@@ -183,12 +183,7 @@ class InteractionManager:
                 raise errors.exceptions[0] from errors.exceptions[0].__cause__
 
     def _player(self) -> Player:
-        config, temperature = self.config, self.config.temperature
-        if self.is_validation and config.eval_temperature is not None:
-            temperature = config.eval_temperature
-        memory = config.weaver_do_sample, config.trigger_do_sample
-        sampling = Sampling(temperature, config.top_p, config.top_k, tuple(config.stop_sequences), *memory)
-        return Player(self.agent, config, sampling)
+        return Player(self.agent, self.config, self.config.sampling(self.is_validation))
 
     def _episode(self, player: Player, step: int, group: int, member: int) -> Episode:
         return Episode(
