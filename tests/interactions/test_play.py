@@ -160,7 +160,8 @@ def test_a_model_is_never_run_past_its_own_positions():
 
 
 def test_a_huge_observation_ends_the_episode():
-    assert recite(speaker(["x"]), "T", "word " * 2_000_000, "end").end == "context_full"
+    (episode,) = InteractionManager(speaker(["x"])).rollout(lambda: Recital(["T", "word " * 2_000_000, "end"]))
+    assert episode.end == "context_full"
 
 
 def test_the_summary_counts_success_and_what_was_cut():
