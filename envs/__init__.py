@@ -8,7 +8,8 @@ from .support.errors import CrashError, EnvError, UsageError
 from .support.loading import load_object, name_of, require
 from .support.values import plain_json, printable, to_json
 from .tasks.files.reading import load_tasks
-from .tasks.graders.rewards import final_answer, load_reward
+from .tasks.graders.answers import final_answer
+from .tasks.graders.rewards import load_reward
 from .tasks.task_env import TaskEnv, one_turn
 from .tools.sandbox import Python
 from .tools.search import Search

@@ -6,6 +6,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable
+from decimal import ROUND_HALF_UP, Context
 from fractions import Fraction
 from typing import Any
 
@@ -15,7 +16,7 @@ from ..seeding import PrivateGenerators
 from ..support.background import settle
 from ..support.errors import EnvError, UsageError
 from ..support.loading import load_object, require, suggestion
-from ..tasks.graders.answers import HEDGE, Answer, final_answer, marked_answer, was_cut
+from ..tasks.graders.answers import HEDGE, Answer, final_answer, is_denied, marked_answer, was_cut
 from ..tasks.graders.bounded import bounded
 from ..tasks.graders.numerals import lone_number, stated_number
 from ..tasks.graders.rewards import math
@@ -188,11 +189,11 @@ def _score(dataset: Any, answer: str, entry: dict[str, Any]) -> float:
     if right in ("True", "False"):  # One scorer takes any text for True.
         return float(ours == theirs)
     is_number = re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?", right)
-    if is_number and _is_by_text(type(dataset)) and not re.match(r"0\d", answer):
+    if is_number and not re.match(r"0\d", answer) and (values := _right_values(dataset, entry)):
         number = lone_number(answer, units=False)
-        return float(number is not None and not number.percent and number.value == Fraction(right))
-    holds_more = ours != theirs and theirs in ours
-    if holds_more and HEDGE.search(ours.replace(theirs, " ")):
+        return float(number is not None and not number.percent and number.value in values)
+    holds_more, at = ours != theirs and theirs in ours, ours.find(theirs)
+    if holds_more and (HEDGE.search(ours.replace(theirs, " ")) or is_denied(ours, at, at + len(theirs))):
         return 0.0
     if holds_more and is_number and not stated_number(Answer(answer, "marked")):
         return 0.0
@@ -200,9 +201,16 @@ def _score(dataset: Any, answer: str, entry: dict[str, Any]) -> float:
     return 0.0 if score < 1 and (holds_more or (ours != theirs and ours in theirs)) else score
 
 
-def _is_by_text(kind: Any) -> bool:
-    """Whether a set has no scorer of its own, so that reasoning-gym would compare text."""
-    return kind.score_answer.__qualname__.startswith("ProceduralDataset.")
+def _right_values(dataset: Any, entry: dict[str, Any]) -> list[Fraction]:
+    """The values that answer a question whose answer is a number, or none if its set's own scorer is to decide."""
+    scorer = dataset.score_answer.__qualname__.partition(".")[0]
+    if scorer == "DecimalArithmeticDataset":
+        # It asks for twelve digits and checks three. Its answer is rounded at each step, so the true one counts too.
+        sum_ = entry["question"].splitlines()[-1].removesuffix("= ?")
+        true = require("sympy", "reasoning-gym").sympify(sum_, rational=True)
+        rounded = Context(dataset.config.precision, ROUND_HALF_UP).divide(true.p, true.q)
+        return [Fraction(entry["answer"]), Fraction(rounded)]
+    return [Fraction(str(entry["answer"]))] if scorer == "ProceduralDataset" else []  # That one compares text.
 
 
 def _run_scorer(dataset: Any, answer: str, entry: dict[str, Any]) -> float:

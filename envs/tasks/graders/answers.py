@@ -1,12 +1,13 @@
 """Finds the final answer in a reply, for every grader, in time linear in the reply's length.
 
-A reply that was cut off has none. Answers that are offered side by side are returned together, as "41 or 42", so that a
-grader sees the hedge and not only its last part.
+A reply that was cut off, or that denies its answer, has none. Answers that are offered side by side are returned
+together, as "41 or 42", so that a grader sees the hedge and not only its last part.
 """
 
 import re
 from collections import deque
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Literal, NamedTuple
 
 HEDGE = re.compile(r"\b(?:or|maybe|perhaps|possibly|alternatively|otherwise|(?:could|might|may)(?: also)? be)\b", re.I)
@@ -14,6 +15,28 @@ _REVISION = re.compile(r"\b(?:wait|actually|rather|mistake|wrong|incorrect|corre
 _NEAR = 200
 """Characters within which two answers can stand side by side."""
 _MOST_PARTS = 32
+
+_NOT = r"(?:\bnot|\bcannot|n['\u2019]t|\bnever|\bnor)"
+_DOUBT = (
+    rf"(?:{_NOT} (?:think|believe|say|mean|know|sure|certain|true)|\b(?<!no )(?<!n't )(?<!not )doubt|\bunlikely"
+    r"|\bimpossible|\bsuppose|\bassume)(?: that| if| whether)? (?:it|this|that|[a-z]|the(?: \w++){1,2}?)"
+    r"(?:['\u2019]s| is| equals| ?=| \w++ be)"
+)
+_DENIAL_BEFORE = re.compile(
+    rf"(?:{_NOT}(?: be)?(?: equal(?: to)?| exactly)?|{_DOUBT}|\banything but|\banswer is at (?:least|most))"
+    r"(?:[ (\[{$*]|\\[(\[])*+\Z",
+    re.I,
+)
+_DENIAL_AFTER = re.compile(
+    rf"[ )}}$*]*+(?:\?|or not\b|(?:, which )?is(?: wrong| incorrect| ?{_NOT} (?:the answer|right|correct))\b)", re.I
+)
+
+_STATEMENT = re.compile(rf"((?:\s|{HEDGE.pattern})*+(?:\w[.)] |- )?)((?:(?!\. | or the )[^\n])*+\.?)", re.I)
+"""A line or a sentence, after what leads up to it, such as a bullet."""
+_PROSE = r"(?:[^\W\d]|[ #$*:=,.!()]|\\[()\[\]])*+"
+_ONE_NUMBER = re.compile(rf"({_PROSE})(-?\d++(?:[,./]\d++)*+%?)({_PROSE})")
+_ONE_WORD = re.compile(r"((?:the )?(?:final )?answer(?: is|:) )(\w++)(\.?)", re.I)
+_FILLER = {"the", "final", "answer", "is", "it", "or", "could", "might", "be"}
 
 _TAG = re.compile(r"<(/?)answer>", re.I)
 _BOX = re.compile(r"(\\(?:boxed|fbox) ?\{)|\\.|[{}]", re.S)
@@ -34,7 +57,9 @@ _LABEL = re.compile(
     r"|(?<=final answer)\**+(?=\n))(?:\*\*(?=\s))?\s*+",
     re.I,
 )
-_CLAUSE_END = re.compile(r"(?:(?<=\w{4})|(?<=[\d*$)}\"])|(?<=\b[A-Z]))[.!] |,? (?:because|since)\b|, (?:as|which)\b")
+_CLAUSE_END = re.compile(
+    r"(?:(?<=\w{4})|(?<=[\d*$)}\"])|(?<=\b[A-Z]))[.!] |,? (?:because|since)\b|, (?:as|which|not)\b"
+)
 _VALUE = re.compile(r"(?:about|approximately|exactly|\w ?=|[^\w\\])*+[\d\\]|\W*+\w\b[^ ]", re.I)
 _FIGURE = re.compile(r"\d|\\[a-z]|\A\W*+[a-z](?:[-+*/^ ]++[a-z])*+\W*+\Z")
 
@@ -57,11 +82,16 @@ def was_cut(reply: str) -> bool:
     return getattr(reply, "stop", None) == "length"
 
 
+def after_reasoning(reply: str) -> str:
+    """The reply without any reasoning that an API left in it; nothing, if it was cut off."""
+    return "" if was_cut(reply) else reply.rpartition("</think>")[2]
+
+
 def find_answer(reply: str, words: bool = False) -> Answer:
     """`words` says that the answer may well be words. Otherwise words with figures after them only lead up to it."""
-    if was_cut(reply):
-        return Answer("", "nowhere")
-    reply = reply.rpartition("</think>")[2]  # An API may leave the reasoning in the text.
+    reply = after_reasoning(reply)
+    if not _TAG.search(reply) and "\\boxed" not in reply:  # What those hold is one answer, however many lines it has.
+        reply = _with_lists_joined(reply)
     if (marked := marked_answer(reply, words)) is not None:
         return Answer(marked, "marked")
     if (labelled := _labelled(reply, words)) is not None:
@@ -78,6 +108,38 @@ def marked_answer(text: str, words: bool = False) -> str | None:
         later = _after_hashes(text[boxed[1] :], words=False)
         return later if later and _FIGURE.search(later) else boxed[0]
     return _after_hashes(text, words)
+
+
+def is_denied(text: str, start: int, end: int) -> bool:
+    """Whether the words around `text[start:end]` say that it is not the answer, or doubt that it is."""
+    return bool(_DENIAL_BEFORE.search(text, max(start - 80, 0), start) or _DENIAL_AFTER.match(text, end))
+
+
+def _with_lists_joined(text: str) -> str:
+    """Lines or sentences in a row that say the same of different values become one, as in "It is 41 or 42"."""
+    pieces = []
+    for wording, run in groupby(_STATEMENT.findall(text), lambda statement: _wording(statement[1])):
+        run = list(run)
+        if wording is None or len(run) == 1:
+            pieces += map("".join, run)
+        else:
+            parts = [_around_value(statement) for _, statement in run]
+            pieces += run[0][0], parts[0][0], " or ".join(dict.fromkeys(part[1] for part in parts)), parts[0][2]
+    return "".join(pieces)
+
+
+def _around_value(statement: str) -> tuple[str, ...]:
+    """The text before a statement's only value, the value and the text after it; or nothing if it has no such value."""
+    found = _ONE_NUMBER.fullmatch(statement) or _ONE_WORD.fullmatch(statement)
+    return found.groups() if found else ()
+
+
+def _wording(statement: str) -> tuple[bool, list[str]] | None:
+    """Equal for statements that differ only in their value."""
+    if not (parts := _around_value(statement)):
+        return None
+    words = re.findall(r"\w++", f"{parts[0]} {parts[2]}".lower())
+    return parts[1].isalpha(), [word for word in words if word not in _FILLER]
 
 
 class _Mark(NamedTuple):
@@ -125,7 +187,7 @@ def _boxes(text: str) -> Iterator[_Mark]:
 def _with_rivals(text: str, marks: deque[_Mark]) -> str:
     """The last mark's answer, with those that stand beside it. One that the reply went on to revise is left out."""
     first = last = marks.pop()
-    if not last.text:
+    if not last.text or is_denied(text, last.start, last.end):
         return ""
     parts, joint = [last.text], ", "
     while marks and len(gap := text[marks[-1].end : first.start]) <= _NEAR:
@@ -181,6 +243,8 @@ def _labelled(text: str, words: bool) -> str | None:
     after = rest[len(clause) :]
     if not clause or _REVISION.search(after):
         return None
+    if _DENIAL_BEFORE.search(text, max(label.start() - 80, 0), label.end()):
+        return ""
     if HEDGE.match(after.lstrip(".!,\n ")):
         return " ".join(rest[: len(clause) + _NEAR].split())
     if words or not re.search(r"\d", rest):

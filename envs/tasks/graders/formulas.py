@@ -7,7 +7,7 @@ from fractions import Fraction
 from typing import Any
 
 from ...support.loading import require
-from .answers import HEDGE, Answer
+from .answers import HEDGE, Answer, is_denied
 from .numerals import Number, lone_number, stated_number, without_text_commands
 
 LONGEST = 4000
@@ -89,8 +89,9 @@ def _formula(answer: Answer) -> Number | str | None:
     first = len(spans) - 1
     while first and re.fullmatch(r",? ?(?:and|or)? ?|.{0,20}\bor\b.{0,20}", _gap(text, spans, first)):
         first -= 1
-    before, after = text[: spans[first].start()], text[spans[-1].end() :]
-    if re.search(r"(?:\bnot|n't|\bthan|\d,? or) \Z", before[-12:]) or HEDGE.match(after.lstrip(", ")):
+    start, end = spans[first].start(), spans[-1].end()
+    is_open = re.search(r"(?:\bthan|\d,? or) \Z", text[:start]) or HEDGE.match(text[end:].lstrip(", "))
+    if is_open or is_denied(text, start, end):
         return None
     formula = ", ".join(span[span.lastindex or 0].strip() for span in spans[first:])
     return lone_number(formula) or formula
@@ -106,8 +107,8 @@ def _closing_formula(text: str) -> str:
         return ""
     word = words[-1]
     formula = text[word.end() :].lstrip(":, ")
-    is_open = word[0].lower() in ("not", "than", "least", "most") or HEDGE.search(text[-len(formula) - 20 :])
-    return "" if is_open or lone_number(formula) else formula
+    is_open = word[0].lower() in ("than", "least", "most") or HEDGE.search(text[-len(formula) - 20 :])
+    return "" if is_open or is_denied(text, len(text) - len(formula), len(text)) or lone_number(formula) else formula
 
 
 def _words(text: str) -> str:

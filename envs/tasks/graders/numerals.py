@@ -9,7 +9,7 @@ import unicodedata
 from fractions import Fraction
 from typing import NamedTuple
 
-from .answers import HEDGE, Answer
+from .answers import HEDGE, Answer, is_denied
 
 _LONGEST = 1000
 """Most digits in a number, and most characters in a marked answer."""
@@ -52,8 +52,8 @@ _NUMBER = re.compile(
 )
 _FUNCTIONS = r"sqrt|log|ln|exp|sin|cos|tan|pi"
 _BOUND_BEFORE = re.compile(
-    rf"(?:[+*/^_√∛<>≤≥≠±÷|]|!=|[<>]=|\\[a-zA-Z]++|\}}\{{|\b(?:{_FUNCTIONS}|root of|not|than)|n't(?: be)?"
-    r"|not (?:be|equal(?: to)?)|(?:[\d)]|\b[b-z]) ?-|\d[:.](?! )|\b[a-z](?=\())[ ({\[]*+\Z"
+    rf"(?:[+*/^_√∛<>≤≥≠±÷|]|!=|[<>]=|\\[a-zA-Z]++|\}}\{{|\b(?:{_FUNCTIONS}|root of|than)"
+    r"|(?:[\d)]|\b[b-z]) ?-|\d[:.](?! )|\b[a-z](?=\())[ ({\[]*+\Z"
 )
 _BOUND_AFTER = re.compile(
     rf"[ )}}]*+(?:[+*^_√<>≤≥±÷π∞]|\\[a-zA-Z]|-(?![a-zA-Z]{{2}}| (?:a )?[a-zA-Z]{{2}})|/(?! ?[a-zA-Z]{{2}}|[hs]\b)"
@@ -64,7 +64,7 @@ _NO_NUMBER = re.compile(
     r"\b(?:at (?:least|most)|up to|over|under|above|below)\b|\d!|\\infty|∞|\d ?[abcinxyz]{1,3}(?<!in)\Z"
 )
 """What prose may say around a number, but a marked answer may not: a bound, a factorial, an interval or a variable."""
-_LIST_GAP = re.compile(r"(?:[ ,;&()\[\]{}]|\b(?:and|to|out of)\b|\b[a-z] ?=)*+")
+_LIST_GAP = re.compile(r"(?:[ ,;&()\[\]{}]|\b(?:and|to|vs|out of)\b|\b[A-Z]\)|\b[a-z] ?=)*+")
 _WORD = re.compile(r" ?(?!(?:or|and|to|in|of|for|is)\b)([^\W\d]++)")
 _UNIT = re.compile(
     r"(?: ?°[CF]?|(?: (?!abc|xyz)[^\W\d]{3,}+| ?(?:[ckm]m|[km]g|m[lLi]|ft|in|lbs?|oz|hr|sq))\b(?:/\w++)?\.?)*+"
@@ -137,6 +137,7 @@ def lone_number(text: str, units: bool = True) -> Number | None:
 
 def _last_statement(text: str) -> str:
     """The line with the last digit, or the bold part of its last sentence if that holds a number."""
+    text = re.sub(r", not \S++\Z|(?<!\n)\n++(?=[Oo]r\b)|(?<=\bor)\n++", " ", text)
     last = re.match(r".*\d", text, re.S)
     end = last.end() if last else 0
     line = text[max(end - 2 * _LONGEST, 0) : end].rpartition("\n")[2] + text[end : end + 100].partition("\n")[0]
@@ -166,6 +167,7 @@ def _is_bound(text: str, number: re.Match[str]) -> bool:
     return bool(
         _BOUND_BEFORE.search(before.replace("->", " ").replace("=>", " "))
         or _BOUND_AFTER.match(text, number.end())
+        or is_denied(text, *number.span())
         or text.count("{", 0, number.start()) > text.count("}", 0, number.start()) + text.startswith("{")
     )
 

@@ -15,8 +15,7 @@ from typing import Any
 from ...support.errors import UsageError
 from ...support.loading import check_arguments, load_object, name_of, require, suggestion
 from ..files.columns import Columns
-from .answers import final_answer as final_answer
-from .answers import find_answer, marked_answer, was_cut
+from .answers import after_reasoning, find_answer, marked_answer
 from .bounded import bounded
 from .formulas import LONGEST, has_value, is_prose
 from .judge import judge, judge_api
@@ -73,9 +72,8 @@ def _reference(answer: Any) -> Any:
 def exact(reply: str, task: Any, *, key: str = "answer") -> float:
     """1 if the final answer is the task's, apart from case, spacing, quotes, markup and a full stop."""
     wanted, answer = _references(task, key), find_answer(reply, words=True)
-    # The right answer may itself hold such words as "the answer is".
-    texts = [answer.text, reply] if answer.found == "labelled" else [answer.text]
-    given = {_normalized(text) for text in texts}
+    # The right answer may itself hold several lines, or such words as "the answer is".
+    given = {_normalized(answer.text), _normalized(after_reasoning(reply))}
     for gold in wanted:
         if _normalized(str(gold)) in given:
             return 1.0
@@ -123,9 +121,7 @@ def _gold_number(text: str) -> Number:
 def math(reply: str, task: Any, *, key: str = "answer") -> float:
     """1 if the final answer has the value of the task's, as a number, a formula, a set or the like."""
     wanted = [_gold_formula(gold) for gold in _references(task, key)]
-    if was_cut(reply):
-        return 0.0
-    if reply.strip() in wanted:
+    if after_reasoning(reply).strip() in wanted:
         return 1.0
     return float(bounded(has_value, answer, wanted)) if (answer := find_answer(reply)).text else 0.0
 

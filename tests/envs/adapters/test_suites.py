@@ -114,6 +114,20 @@ def test_reasoning_gym_gives_no_credit_for_a_hedge_or_a_fragment(name):
     assert [env.step(reply)[1] for reply in replies] == [0, 0, 0]
 
 
+def test_reasoning_gym_pays_for_all_the_digits_that_it_asks_for():
+    env = ReasoningGym("decimal_arithmetic")
+    env.reset(seed=0)
+    env.entry |= {"question": "To 12 digits.\n1.0/3.0*2.0+1.0/3.0/5.0 = ?", "answer": "0.733333333334"}
+    replies = "0.733333333333", "0.733333333334", "0.73333333333", "0.733"
+    assert [env.step(reply)[1] for reply in replies] == [1, 1, 0, 0]
+
+
+def test_reasoning_gym_pays_nothing_for_an_answer_that_is_denied():
+    env = ReasoningGym("knights_knaves")
+    env.reset(seed=0)
+    assert [env.step(f"<answer>{lead}{env.entry['answer']}</answer>")[1] for lead in ("", "Not ")] == [1, 0]
+
+
 def test_reasoning_gym_pays_for_the_value_of_a_number():
     env = ReasoningGym("leg_counting")
     env.reset(seed=0)

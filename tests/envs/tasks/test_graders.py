@@ -53,6 +53,33 @@ HEDGES = [
     "<answer>@ or ?</answer>",
     "<answer>@</answer><answer>?</answer>",
     "between @ and ?",
+    "@\n?",
+    "@\n\nor\n\n?",
+    "- @ apples\n- ? apples",
+    "1. @\n2. ?",
+    "A) @ B) ?",
+    "x = @\nx = ?",
+    "She has @ apples\nor maybe ?",
+    "It could be @. It could be ?.",
+    "Answer: @\nAnswer: ?",
+    "The answer is @\n?\nIt took 3 steps.",
+    "The answer is @ or the answer is ?",
+    "#### @\n?",
+]
+DENIALS = [
+    "I don't think the answer is @",
+    "I do not believe that it's @.",
+    "I doubt the final answer is $@$.",
+    "I am not sure if it is @",
+    "Suppose the answer is @. Then we get a contradiction.",
+    r"It is not $\boxed{@}$",
+    r"I don’t think the answer is \boxed{@}.",
+    "It cannot be @.",
+    "It is anything but @",
+    "The answer is at least @",
+    "The answer is @, which is wrong.",
+    "@ is not the answer.",
+    "Is it @?",
 ]
 
 
@@ -80,6 +107,21 @@ def test_an_answer_earns_the_same_however_it_is_marked(grader):
 def test_a_hedge_earns_nothing_for_either_part(grader):
     replies = [hedge.replace("@", "41").replace("?", "42") for hedge in HEDGES]
     assert not misgraded(grader, 41, [], replies) + misgraded(grader, 42, [], replies)
+
+
+@pytest.mark.parametrize(
+    ("grader", "answer"), [*((grader, "42") for grader in GRADERS), ("exact", "Paris"), ("math", "x^2+1")]
+)
+def test_an_answer_that_is_denied_or_doubted_earns_nothing(grader, answer):
+    right = ["I don't know why, but the answer is @.", "I don't doubt that the answer is @.", "The answer is @, not 7."]
+    right += [r"The number who are not sure is \boxed{@}.", "The answer is @.\nThe answer is @."]
+    assert not misgraded(grader, answer, *([each.replace("@", answer) for each in kind] for kind in (right, DENIALS)))
+
+
+@pytest.mark.parametrize("grader", ["number", "math"])
+def test_lines_of_working_are_no_hedge(grader):
+    working = ["6*7\n= 42", "40 + 1 = 41\n41 + 1 = 42", "Half of 84\n42", "Step 1\n42", "x = 41\ny = 42"]
+    assert not misgraded(grader, 42, [*working, "Answer: 42\n\n1. First we add.", "It is 42, not 41."], [])
 
 
 @pytest.mark.parametrize("grader", GRADERS)
@@ -194,6 +236,8 @@ def test_math_compares_formulas_by_value(answer, right, wrong):
     ("answer", "right", "wrong"),
     [
         ("Paris", [mark.replace("@", "Paris") for mark in MARKS] + ["“Paris”"], ["Paris or Rome", "Not Paris"]),
+        ("Paris", [], ["Answer: Rome\nAnswer: Paris", "The answer is Rome or the answer is Paris"]),
+        ("1\n2", ["1\n2", "<answer>1\n2</answer>"], ["2"]),
         ("O'Brien", ["O’Brien"], ["OBrien"]),
         ("東京", ["東京。", "「東京」"], ["京"]),
         ("St. Louis", ["The answer is St. Louis."], ["St"]),
@@ -236,7 +280,22 @@ def test_an_answer_inside_a_table_is_named_by_its_path():
 @pytest.mark.parametrize("grader", GRADERS)
 def test_a_long_run_of_any_mark_is_graded(grader):
     """At this length, a grader that took quadratic time would not finish."""
-    for piece in "#", "#### ", "\\boxed{", "<answer>", "answer is ", "1,", "9", " ", "\\text{", "\\(", "or ", "*":
+    for piece in (
+        "#",
+        "#### ",
+        "\\boxed{",
+        "<answer>",
+        "answer is ",
+        "1,",
+        "9",
+        " ",
+        "\\text{",
+        "\\(",
+        "or ",
+        "*",
+        "\n",
+        "1\n",
+    ):
         assert paid(grader, f"x{piece * (200_000 // len(piece))}\ny", 42) == 0
 
 
