@@ -106,6 +106,9 @@ def test_a_setting_that_is_assigned_later_is_checked_too():
     config.interaction.top_p = 0.9
     with pytest.raises(UsageError, match="top_p"):
         Trainer(config)
+    config.interaction.top_p, config.buffer.source = 1.0, "episodes"
+    with pytest.raises(UsageError, match=r"would ignore buffer\.source"):
+        Trainer(config)
 
 
 def test_an_option_is_declared_for_parts_that_exist():
