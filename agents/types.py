@@ -10,19 +10,19 @@ Tools = list[dict[str, Any]] | None
 """OpenAI function schemas."""
 
 
-Latents = Literal["prompt", "inference"]
-"""The two sets of a latent memory: for the start of a reply, and for the middle of one."""
+InsertKind = Literal["prompt", "inference"]
+"""For the start of a reply, or for the middle of one."""
 
 
 @dataclass(frozen=True, slots=True)
 class Decision:
-    """With latent memory: whether latents were inserted before the token at position `at`."""
+    """Whether an insert was put before the token at position `at`. Its fields are the keys of episode files."""
 
     at: int
-    latents: Latents
+    latents: InsertKind
     inserted: bool
     logprob: float | None = None
-    """None if no trigger chose."""
+    """None if the agent did not choose."""
 
 
 @dataclass(slots=True)
@@ -39,7 +39,7 @@ class TokenSequence:
     legal: dict[int, tuple[int, ...]] = field(default_factory=dict)
     """For each position at which sampling was restricted, the tokens that it was restricted to."""
     decisions: list[Decision] = field(default_factory=list)
-    """With latent memory: one for each insertion point, in order."""
+    """One for each place at which the agent could add an insert, in order."""
 
     @property
     def prompt_length(self) -> int:
@@ -82,10 +82,10 @@ class Sampling:
     top_p: float = 1.0
     top_k: int = 0
     stop_sequences: tuple[str, ...] = ()
-    weaver_do_sample: bool | None = None
-    """With latent memory: whether text is sampled, rather than greedy. None leaves it to the agent."""
-    trigger_do_sample: bool | None = None
-    """The same for the decisions to insert memory."""
+    sample_text: bool | None = None
+    """For an agent that adds inserts: whether its text is sampled, rather than greedy. None leaves it to the agent."""
+    sample_inserts: bool | None = None
+    """The same for the decisions to insert."""
 
 
 @dataclass(slots=True)

@@ -52,7 +52,7 @@ class MemoryAgent(ModelAgent):
 
     async def reply(self, request: Request) -> Reply:
         sampling, lengths, most = request.sampling, self.points.lengths, request.max_context
-        text, trigger = self.memory_config.draws(sampling.weaver_do_sample, sampling.trigger_do_sample)
+        text, trigger = self.memory_config.draws(sampling.sample_text, sampling.sample_inserts)
         temperatures: Any = {
             "temperature": sampling.temperature * text,
             "trigger_temperature": sampling.temperature * trigger,

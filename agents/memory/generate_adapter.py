@@ -36,8 +36,8 @@ class GenerateStepper:
             repetition_penalty=1.0,  # what is left unset here is taken from the model's own settings
             **(drawing if sampling.temperature else {}),
         )
-        config.weaver_do_sample = config.do_sample if sampling.weaver_do_sample is None else sampling.weaver_do_sample
-        config.trigger_do_sample = bool(sampling.trigger_do_sample)
+        config.weaver_do_sample = config.do_sample if sampling.sample_text is None else sampling.sample_text
+        config.trigger_do_sample = bool(sampling.sample_inserts)
         output = self.actor.generate(input_ids=ids, attention_mask=mask, generation_config=config)
         for generation, reply in zip(generations, output[:, ids.shape[1] :].tolist(), strict=True):
             for token in reply:

@@ -1,6 +1,6 @@
 """Where latents go and what they are, for the sampler and the scorer alike.
 
-Latents are a function of all that comes before them. So each distinct insertion gets negative ids of its own, which
+InsertKind are a function of all that comes before them. So each distinct insertion gets negative ids of its own, which
 stand among the tokens, and the prefix cache and the tree share them by content as they share tokens.
 """
 
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..chat.chat import Chat
 from ..model.network import Network
-from ..types import Decision, Latents, TokenSequence
+from ..types import Decision, InsertKind, TokenSequence
 from .config import MemoryConfig
 from .parts import Weaver
 
@@ -33,7 +33,7 @@ class Points:
         self.lengths = {"prompt": config.prompt_latents_len, "inference": config.inference_latents_len}
         self._ends_clause = lru_cache(None)(lambda token: chat.spell_token(token).endswith(delimiters))
 
-    def first(self, sequence: TokenSequence, turn: int, start: int, last: int) -> tuple[int, Latents] | None:
+    def first(self, sequence: TokenSequence, turn: int, start: int, last: int) -> tuple[int, InsertKind] | None:
         """The first point of `turn`'s reply from `start` to `last`, which may be the token that is yet to come."""
         turns = sequence.turns
         for at in range(max(start, 1), last + 1):
@@ -71,7 +71,7 @@ class Points:
 
 @dataclass(eq=False)
 class Insertion:
-    kind: Latents
+    kind: InsertKind
     at: int
     """How many tokens and latents come before it."""
     ids: list[int]
@@ -121,7 +121,7 @@ class LatentStore:
         woven.tokens, woven.decisions = len(tokens), len(decisions)
         return woven
 
-    def _insertion(self, woven: Woven, kind: Latents) -> Insertion:
+    def _insertion(self, woven: Woven, kind: InsertKind) -> Insertion:
         # The last insertion's ids stand for all that came before it.
         content = (kind, *woven.ids[woven.insertions[-1].at if woven.insertions else 0 :])
         if (insertion := self._by_content.get(content)) is None:

@@ -19,7 +19,7 @@ from ..sampling.drawing import Guide, draw, sample
 from ..sampling.generation import Generation
 from ..sampling.insert_runner import InsertRunner
 from ..sampling.scheduler import Scheduler
-from ..types import Decision, Latents, Sampling, TokenSequence, Transcript
+from ..types import Decision, InsertKind, Sampling, TokenSequence, Transcript
 from .insertions import LatentStore, Points, Woven
 from .parts import Memory
 
@@ -93,7 +93,7 @@ class MemoryStepper:
     def _read(self, part: str, strands: list[_Strand], contexts: list[list[int]]) -> tuple[Tensor, list[int]]:
         return self.schedulers[part].read(contexts, [strand.paths[part] for strand in strands])
 
-    def _open_point(self, generation: Generation, strand: _Strand) -> tuple[int, Latents] | None:
+    def _open_point(self, generation: Generation, strand: _Strand) -> tuple[int, InsertKind] | None:
         """The first point that waits for the trigger. Without a trigger, every point is taken at once."""
         while point := self.points.first(
             strand.sequence, generation.request.turn, strand.examined, len(generation.tokens)

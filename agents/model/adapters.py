@@ -1,4 +1,4 @@
-"""Weights that are added to a loaded model: what LoRA, heads and latent memory share."""
+"""Weights that are added to a loaded model: LoRA, and what all such weights need."""
 
 import contextlib
 from collections.abc import Iterator

@@ -28,7 +28,7 @@ def locate(name: str | os.PathLike[str]) -> str:
     path = Path(name).expanduser()
     if not path.is_dir() and (isinstance(name, os.PathLike) or name.startswith((".", "/", "~")) or name.count("/") > 1):
         raise UsageError(f"there is no model folder {name}")
-    # In full, since an adapter or a memory that is saved names its base model by it.
+    # In full, since an adapter that is saved names its base model by it.
     return os.path.abspath(path) if path.is_dir() else str(name)
 
 

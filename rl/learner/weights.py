@@ -107,7 +107,7 @@ def save_endings(model: Any, folder: Path) -> None:
 
 def check_memory(config: TrainConfig, ranks: int = 1) -> None:
     """Refuse a run whose weights and optimizer cannot fit, before loading any."""
-    if not isinstance(config.model, str | Path) or is_adapter(config.model) or config.memory:
+    if not isinstance(config.model, str | Path) or is_adapter(config.model) or config.wraps_model:
         return
     device = pick_device(config.device)
     dtype = pick_dtype(config.dtype, device)

@@ -1,4 +1,4 @@
-"""Every algorithm learns, by its defaults. Run with -s to see the figures of docs/algorithms.md."""
+"""Every algorithm learns, by its defaults. Run with -s to see the reward that each reaches."""
 
 from pathlib import Path
 
