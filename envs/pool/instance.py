@@ -119,10 +119,7 @@ class Instance:
     async def aclose(self) -> None:
         """Close the environment, and wait a limited time for that."""
         self.close()
-        pause, deadline = 0.001, time.monotonic() + CLOSE_TIMEOUT
-        while not self.closed.is_set() and time.monotonic() < deadline:
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, 0.05)
+        await asyncio.wrap_future(in_thread(self.closed.wait, CLOSE_TIMEOUT))
 
     def _stop(self) -> None:
         try:

@@ -17,13 +17,13 @@ class ProcessHosts:
     """Makes the hosts of one source."""
 
     def __init__(self, source: Source) -> None:
-        self._forker = Forker(source.name, functools.partial(_serve, source), source.preload)
+        self.forker = Forker(source.name, functools.partial(_serve, source), source.preload)
 
     def make(self) -> ProcessHost:
-        return ProcessHost(self._forker)
+        return ProcessHost(self.forker)
 
     def close(self) -> None:
-        self._forker.close()
+        self.forker.close()
 
 
 class ProcessHost:

@@ -3,9 +3,6 @@
 import contextlib
 import os
 import pickle
-import site
-import sys
-import sysconfig
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -16,9 +13,9 @@ import cloudpickle
 from ..contract import Step
 from ..sources import Source
 from ..support.errors import EnvError, UsageError
-from ..support.loading import format_error, require
-from ..support.signatures import pickled
-from .host import CLOSE_TIMEOUT, SeededHost
+from ..support.loading import format_error, own_modules, require
+from ..support.signatures import recipe_of
+from .host import CLOSE_TIMEOUT, Hosts, SeededHost
 
 _starting = threading.Lock()
 
@@ -54,24 +51,16 @@ def _on_lasting_thread(start: Callable[[], Any]) -> None:
     started.result()
 
 
-class RayHosts:
+class RayHosts(Hosts):
     """Makes the hosts of one source. Actors reserve no CPU, or a cluster could hold fewer than a step needs."""
 
     def __init__(self, source: Source) -> None:
-        try:
-            self._recipe = _with_own_code(source)
-        except Exception as error:
-            raise UsageError(
-                f"{source.name} cannot be sent to another process: {error}. Create such objects inside the environment"
-            ) from None
+        self._recipe = _with_own_code(source)
         self._name, self._ray = source.name, connected_ray()
         self._kind = self._ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(_Actor)
 
     def make(self) -> RayHost:
         return RayHost(self._ray, self._name, lambda: self._kind.remote(self._name, self._recipe))
-
-    def close(self) -> None:
-        pass
 
 
 class RayHost:
@@ -116,23 +105,14 @@ class _Actor:
         return self._host.pickled_call(method, *arguments)
 
 
-def _with_own_code(value: Any) -> bytes:
-    """`value` pickled with the code of the user's own modules. Other machines have only what is installed."""
-    installed = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
-    own = [
-        module
-        for name, module in sys.modules.copy().items()
-        if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str)
-        and file.endswith(".py")
-        and os.path.isabs(file)
-        and getattr(module, "__name__", None) == name
-        and name.partition(".")[0] not in ("turngym", "__main__", *cloudpickle.list_registry_pickle_by_value())
-        and not file.startswith(installed)
-    ]
+def _with_own_code(source: Source) -> bytes:
+    """`source` pickled with the code of the user's own modules. Other machines have only what is installed."""
+    already = cloudpickle.list_registry_pickle_by_value()
+    own = [module for module in own_modules().values() if module.__name__.partition(".")[0] not in already]
     for module in own:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return pickled(value)
+        return recipe_of(source.name, source)
     finally:
         for module in own:
             cloudpickle.unregister_pickle_by_value(module)

@@ -16,7 +16,7 @@ from ..sources import Source
 from ..support.background import Job, Stopped, in_thread
 from ..support.errors import EnvError, UsageError
 from .host import Host, LocalHost, SeededHost
-from .process_host import ProcessHosts
+from .process_host import ProcessHost, ProcessHosts
 
 
 class ThreadHosts:
@@ -26,7 +26,6 @@ class ThreadHosts:
         self.source = source
         self.seeded: str | None = "random" if source.seeds_globally else None
         """The library whose generator an instance has seeded."""
-        self._processes: ProcessHosts | None = None
         self._make_apart: Callable[[], Host] | None = None
         self._lock = threading.Lock()
 
@@ -36,26 +35,25 @@ class ThreadHosts:
     def make_apart(self) -> Host:
         """A host whose global generators are its own."""
         with self._lock:
-            self._make_apart = self._make_apart or self._way_apart()
-        return self._make_apart()
+            make = self._make_apart = self._make_apart or self._way_apart()
+        return make()
 
     def close(self) -> None:
-        if self._processes:
-            self._processes.close()
+        self._make_apart = None  # Its helper stays for the next pool, which need not wait for the imports again.
 
     def _way_apart(self) -> Callable[[], Host]:
-        source = self.source
+        source, forker = self.source, None
         if not source.borrowed:
             with contextlib.suppress(UsageError):  # It cannot be pickled, or this system cannot fork.
-                self._processes = ProcessHosts(source)
+                forker = ProcessHosts(source).forker.lasting()
         if source.preload is None:  # A suite's users cannot change how it draws.
-            way = "each instance has a process of its own" if self._processes else "its instances take turns"
+            way = "each instance has a process of its own" if forker else "its instances take turns"
             warnings.warn(
                 f"{source.name} seeds the global generator of {self.seeded}, so {way}. "
                 "To play side by side in threads, draw from self.np_random",
                 stacklevel=1,
             )
-        return self._processes.make if self._processes else lambda: _TurnTakingHost(source)
+        return lambda: ProcessHost(forker) if forker else _TurnTakingHost(source)
 
 
 class ThreadHost:

@@ -11,7 +11,9 @@ import logging
 import os
 import re
 import shlex
+import site
 import sys
+import sysconfig
 import threading
 import traceback
 from collections.abc import Callable, Mapping
@@ -107,6 +109,21 @@ def _import_file(path: Path) -> ModuleType:
         del sys.modules[name]
         raise
     return module
+
+
+def own_modules() -> dict[str, ModuleType]:
+    """The user's own modules that have been imported, by their files: those that are not installed."""
+    installed = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+    return {
+        file: module
+        for name, module in sys.modules.copy().items()
+        if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str)
+        and file.endswith(".py")
+        and os.path.isabs(file)
+        and getattr(module, "__name__", None) == name
+        and name.partition(".")[0] not in ("turngym", "__main__")
+        and not file.startswith(installed)
+    }
 
 
 def name_of(thing: Any) -> str:

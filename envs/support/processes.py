@@ -12,25 +12,26 @@ import os
 import pickle
 import random
 import signal
-import socket
 import subprocess
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, Pipe
+from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any
 
 import numpy as np
 
-from .background import allow_many_sockets
+from .background import allow_many_sockets, in_thread
 from .errors import CrashError, UsageError
-from .loading import format_error
-from .signatures import pickled
+from .loading import format_error, own_modules
+from .signatures import pickled, recipe_of
 
 _GRACE = 1.0
 """Seconds that a worker has to clean up, once it is told to stop."""
+_lasting: dict[Any, Forker] = {}
 
 
 class WorkerDiedError(CrashError):
@@ -47,25 +48,31 @@ class Forker:
     ) -> None:
         if not hasattr(os, "fork"):
             raise UsageError(f"{name} needs processes of its own, which need Linux or macOS")
-        try:
-            self._serve = pickled((serve, preload))
-        except Exception as error:
-            raise UsageError(
-                f"{name} cannot be sent to another process: {error}. Create such objects inside the environment"
-            ) from None
-        self.name = name
+        self.name, self._serve = name, recipe_of(name, (serve, preload))
         self._lock = threading.RLock()
         self._helper: subprocess.Popen[bytes] | None = None
 
+    def lasting(self) -> Forker:
+        """This forker, or the last one that was asked, if a new helper would do just what that one's has done.
+
+        Its users do not close it. It ends with the program, or once another has taken its place and none holds it.
+        """
+        edited = [(file, os.stat(file).st_mtime_ns) for file in own_modules() if os.path.exists(file)]
+        key = os.getpid(), self.name, self._serve, os.getcwd(), *sys.path, *os.environ.items(), *edited
+        if key not in _lasting:
+            _lasting.clear()
+        return _lasting.setdefault(key, self)
+
     def fork(self) -> Worker:
-        ours, theirs = socket.socketpair()
-        with ours, theirs, self._lock:
+        ours, theirs = Pipe()
+        with theirs, self._lock:
             try:
                 if self._helper is None or self._helper.poll() is not None:
                     self._start_helper()
                 self._control.send(None)
-                socket.send_fds(self._socket, [b"."], [theirs.fileno()])
-                return Worker(self, self._control.recv(), Connection(ours.detach()))
+                send_handle(self._control, theirs.fileno(), None)
+                os.set_blocking(self._control.fileno(), True)  # `socket.setdefaulttimeout` makes that call undo it.
+                return Worker(self, self._control.recv(), ours)
             except BaseException:
                 self.close()  # Half an exchange would put every later answer out of step.
                 raise
@@ -83,14 +90,12 @@ class Forker:
         with self._lock:
             if self._helper is not None:
                 self._control.close()
-                self._socket.close()
                 self._helper.wait()
                 self._helper = None
 
     def _start_helper(self) -> None:
         allow_many_sockets()
-        self._socket, theirs = socket.socketpair()
-        self._control = Connection(os.dup(self._socket.fileno()))
+        self._control, theirs = Pipe()
         start = (
             f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import _run_helper as run; run({theirs.fileno()})"
         )
@@ -102,6 +107,7 @@ class Forker:
                 start_new_session=True,  # Ctrl-C is for the player, which then closes its environments in order.
                 env={"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", **os.environ},
             )
+        in_thread(self._helper.wait)  # A forker that is dropped hangs up, and that ends its helper too.
         files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in sys.modules.copy().items()}
         self._control.send((files, self._serve))
         if error := self._control.recv():
@@ -174,8 +180,8 @@ class _PlayersModules:
 
 
 def _run_helper(descriptor: int) -> None:
-    control, sock = Connection(os.dup(descriptor)), socket.socket(fileno=descriptor)
-    sock.set_inheritable(False)
+    os.set_inheritable(descriptor, False)
+    control = Connection(descriptor)
     files, recipe = control.recv()
     sys.meta_path.append(_PlayersModules(files))
     try:
@@ -194,11 +200,11 @@ def _run_helper(descriptor: int) -> None:
                 control.send(_reap(pid) if pid in workers else None)
                 workers.discard(pid)
                 continue
-            [descriptor] = socket.recv_fds(sock, 1, 1)[1]
+            descriptor = recv_handle(control)
+            os.set_blocking(control.fileno(), True)
             _flush()
             if not (pid := os.fork()):
                 control.close()
-                sock.close()
                 _run_worker(serve, descriptor)
             os.setpgid(pid, pid)
             os.close(descriptor)

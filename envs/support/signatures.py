@@ -10,6 +10,8 @@ from typing import Any
 
 import cloudpickle
 
+from .errors import UsageError
+
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     """A function's signature. An annotation that cannot be evaluated is left as a forward reference."""
@@ -33,6 +35,16 @@ def pickled(value: Any) -> bytes:
     """`value` for another process, with the code of whatever that could not import."""
     _Pickler(file := io.BytesIO()).dump(value)
     return file.getvalue()
+
+
+def recipe_of(name: str, value: Any) -> bytes:
+    """`pickled`, for the user's own environment, whose mistake it is if that fails."""
+    try:
+        return pickled(value)
+    except Exception as error:
+        raise UsageError(
+            f"{name} cannot be sent to another process: {error}. Create such objects inside the environment"
+        ) from None
 
 
 class _Pickler(cloudpickle.Pickler):

@@ -134,12 +134,20 @@ def test_an_instance_stays_on_the_thread_that_made_it():
 
 @pytest.mark.parametrize("action", ["hang", "spin"])
 def test_an_environment_that_hangs_costs_one_episode_and_stops_computing(action):
-    env = recording()
+    left = threading.Event()
+
+    class Leaving(Echo):
+        def step(self, action):
+            try:
+                return super().step(action)
+            except BaseException:
+                left.set()
+                raise
+
+    env = recording(Leaving)
     with EnvPool(env) as pool:
         hung, fine = play_all(pool, [[action], ["a"] * 3], timeout=0.5)
-        used = time.process_time()
-        time.sleep(0.2)
-        assert time.process_time() - used < 0.05
+        assert action == "hang" or left.wait(60)  # A thread that only sleeps is abandoned.
     assert hung.end == "timeout" and "step timed out after 0.5 s" in str(hung)
     assert len(fine) == 4
     assert [instance.closes for instance in env.made] == [1, 1]

@@ -4,6 +4,7 @@ import asyncio
 import os
 import random
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -60,6 +61,15 @@ def test_each_fault_costs_only_its_own_episode_and_is_recorded_with_its_cause():
         assert cause in str(error) and error.end == ("timeout" if "timed out" in cause else "error")
     assert len(fine) == 4
     assert set(psutil.Process().children(recursive=True)) <= before
+
+
+def test_a_default_timeout_for_sockets_does_not_break_the_processes():
+    socket.setdefaulttimeout(60)
+    try:
+        with EnvPool(Echo, isolation="process") as pool:
+            assert [steps[1].observation for steps in play_all(pool, [["a"], ["b"]])] == ["a", "b"]
+    finally:
+        socket.setdefaulttimeout(None)
 
 
 def test_a_class_from_a_notebook_gets_tasks_and_actions_unchanged_and_keeps_its_process():

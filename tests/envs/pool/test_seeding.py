@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import gc
 import importlib
 import os
 import pickle
@@ -12,6 +13,7 @@ import threading
 import time
 
 import numpy as np
+import psutil
 import pytest
 from playing import Echo, play, play_all
 
@@ -128,6 +130,32 @@ def test_only_the_member_of_a_mixture_that_seeds_is_moved_and_the_user_is_told_o
         firsts = [steps[0] for steps in play_all(pool, [[]] * 12)]
     assert len(told) == 1
     assert {(step.observation == "harmless", step.info["pid"] == os.getpid()) for step in firsts} == {(1, 1), (0, 0)}
+
+
+def test_the_next_pool_does_not_import_the_environment_again_unless_something_has_changed(tmp_path, monkeypatch):
+    code = """
+import os, random
+class Env:
+    def reset(self, *, seed=None, options=None):
+        random.seed(seed)
+        return f"{WORD} {os.environ.get('MOOD')}", {"helper": os.getppid()}
+    def step(self, action): ...
+"""
+
+    def first_step():
+        with EnvPool(f"{file}:Env") as pool:
+            return play_all(pool, [[]])[0][0]
+
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    (file := tmp_path / "kept_game.py").write_text(f"WORD = 'old'{code}")
+    helper = psutil.Process(first_step().info["helper"])
+    assert first_step().info["helper"] == helper.pid
+    monkeypatch.setenv("MOOD", "glad")
+    assert first_step().observation == "old glad"
+    file.write_text(f"WORD = 'edited'{code}")
+    assert first_step().observation == "edited glad"
+    gc.collect()
+    helper.wait(60)  # Only the newest is kept.
 
 
 def test_a_module_that_seeds_when_it_is_imported_moves_nothing(tmp_path, monkeypatch):
