@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
+from ..agents.settings import keys_with
 from ..envs import Action, Isolation, Step, ToolCall, UsageError
 from ..envs.checker import check_env
 from ..envs.server import EnvServer
@@ -27,9 +28,6 @@ EnvArgs = Annotated[dict[str, Any] | None, Parameter(help="An argument for the c
 Tasks = Annotated[str | None, Parameter(help="A file of rows, if the environment needs one.")]
 Reward = Annotated[str | None, Parameter(help="Without an environment: how the reply to a task's prompt is scored.")]
 Where = Annotated[Isolation | None, Parameter(help="Where environments run. A process can be killed when it hangs.")]
-
-_GAME_KEYS = {"env", "env_args", "tasks", "reward", "env_isolation"}
-_LIMITS = {"max_turns", "max_prompt_length"}
 
 
 def check(
@@ -60,7 +58,11 @@ def check(
     collector = _collector(
         env, env_args, tasks=tasks, reward=reward, env_isolation=env_isolation, interaction=limits, model=model
     )
-    tokenizer, budgets = _tokenizer(collector.config.model) if model else None, collector.config.interaction
+    tokenizer, budgets = None, collector.config.interaction
+    if model:
+        from ..agents.model.opening import load_tokenizer, locate  # Here, as it loads torch.
+
+        tokenizer = load_tokenizer(locate(collector.config.model))
     with collector.pool as pool:
         report = check_env(
             pool,
@@ -139,8 +141,9 @@ def serve_env(
 def _collector(env: str | None, env_args: Values | None, **flags: Any) -> Collector:
     """The game that `env` and the flags name, as training would set it up."""
     settings = read_settings(env) if env and (env.endswith(".toml") or is_run(env)) else _given(env=env)
-    game = {key: value for key, value in settings.items() if key in _GAME_KEYS}
-    game["interaction"] = {key: value for key, value in settings.get("interaction", {}).items() if key in _LIMITS}
+    keys, limits = keys_with("game", RolloutConfig), settings.get("interaction", {})
+    game = {key: value for key, value in settings.items() if key in keys}
+    game["interaction"] = {key: value for key, value in limits.items() if f"interaction.{key}" in keys}
     values = merged(game, _given(env_args=env_args and _typed_table(env_args), **flags))
     refuse_recorded_objects(values)
     collector = Collector(RolloutConfig(**{"model": None} | values))
@@ -157,15 +160,6 @@ def _typed_table(table: Values) -> Values:
         key.replace("-", "_"): _typed_table(value) if isinstance(value, dict) else typed(value)
         for key, value in table.items()
     }
-
-
-def _tokenizer(model: str) -> Any:
-    from transformers import AutoTokenizer
-
-    try:
-        return AutoTokenizer.from_pretrained(model)
-    except (OSError, ValueError) as error:
-        raise UsageError(f"cannot load the tokenizer of {model}: {error}") from None
 
 
 def _show(step: Step) -> None:
@@ -187,10 +181,8 @@ def _ask(step: Step, has_tools: bool) -> Action | None:
         except EOFError:
             return None
         if choices:
-            if typed_in := [each for each in choices if each == text] or [
-                c for c in choices if c.strip() == text.strip()
-            ]:
-                return Action(typed_in[0], stop="choice")
+            if near := [each for each in choices if each.strip() == text.strip()]:
+                return Action(text if text in near else near[0], stop="choice")
             say("That is not one of the choices.")
         elif has_tools and text.startswith("/"):
             name, _, rest = text[1:].partition(" ")

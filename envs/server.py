@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import functools
 import time
-from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -17,7 +16,7 @@ from pydantic import BaseModel
 from .contract import Action, End, Step, Stop, ToolCall
 from .http.remote import TOKEN_ENV
 from .http.serving import Answer, HttpServer, Post, Routes
-from .pool.instance import Instance
+from .pool.instance import Instance, Pending
 from .pool.pool import EnvPool
 from .support.errors import CrashError, EnvError, UsageError
 
@@ -125,7 +124,7 @@ class EnvServer(HttpServer):
             if ended:
                 await session.release()
 
-    def _start(self, instance: Instance, method: str, call: _Call) -> Awaitable[Step]:
+    def _start(self, instance: Instance, method: str, call: _Call) -> Pending:
         if method == "reset":
             return instance.reset(call.seed, call.options, self._call_timeout)
         if method == "finish":

@@ -1,7 +1,6 @@
 from .batch import InteractionDataProto as InteractionDataProto
 from .batch import collate as collate
 from .config import InteractionConfig as InteractionConfig
-from .config import Settings as Settings
 from .endings import settled as settled
 from .episode import Episode as Episode
 from .episode import Turn as Turn

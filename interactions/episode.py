@@ -1,5 +1,6 @@
 """An episode: all that happened in one game, and all that is needed to train on it later."""
 
+import html
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -176,5 +177,6 @@ def _as_json(value: Any) -> str:
 
 def folded(episodes: Sequence[Episode], most: int = 16) -> str:
     """HTML for the first few of many episodes, each to be opened with a click."""
-    shown = "".join(showing.folded(episode._title(), episode._rows()) for episode in episodes[:most])
+    details = "<details><summary>{}</summary>{}</details>"
+    shown = "".join(details.format(html.escape(e._title()), showing.table("", e._rows())) for e in episodes[:most])
     return shown + f"<p>and {len(episodes) - most:,} more</p>" * (len(episodes) > most)

@@ -5,7 +5,7 @@ import json
 import math
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, fields
 from functools import cache
 from itertools import accumulate, pairwise
@@ -23,6 +23,7 @@ FORMAT = 2
 READABLE = (1, FORMAT)
 _LINE_START = b'{"format":'
 _FEW_CHOICES = 16
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 _EPISODE_KEYS, _TURN_KEYS = ([field.name for field in fields(kind)] for kind in (Episode, Turn))
 
 
@@ -67,11 +68,6 @@ def _sequence_record(sequence: TokenSequence) -> dict[str, Any]:
         "turns": sequence.turns,
         "legal": [{"at": at, "tokens": legal} for legal, at in places.items()],
     } | ({"decisions": list(map(asdict, sequence.decisions))} if sequence.decisions else {})
-
-
-@cache
-def _adapter(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
 
 
 def from_record(record: Any) -> Episode:

@@ -31,8 +31,8 @@ class _Offer:
     key: str
     task: Any
     seed: int | None
-    taken: asyncio.Event
-    verdict: asyncio.Future[_Verdict]
+    taken: asyncio.Future[None]
+    """Cancelled if the episode ends first."""
 
 
 class Proxy(CompletionServer):
@@ -47,7 +47,6 @@ class Proxy(CompletionServer):
     def __init__(self, host: str = "127.0.0.1", port: int = 0, token: str | None = None, timeout: float = 300) -> None:
         super().__init__(host, port, token)
         self.timeout = timeout
-        self.offers: dict[str, _Offer] = {}
         self.untaken: asyncio.Queue[_Offer | None] = asyncio.Queue()
         """None, once the run is over."""
 
@@ -69,39 +68,33 @@ class Proxy(CompletionServer):
         return super().routes() | {"/v1/episodes": self._begin, "/v1/episodes/{key}/reward": self._reward}
 
     async def _reward(self, post: Post, key: str) -> Answer:
-        verdict, offer = post.read(_Verdict), self.offers.get(key)
-        if offer is None or offer.verdict.done():
+        verdict, env = post.read(_Verdict), self.episodes.get(key)
+        if not isinstance(env, _Offered) or env.verdict.done():
             return self.refuse(410, "this episode has ended, or never began")
-        offer.verdict.set_result(verdict)
+        env.verdict.set_result(verdict)
         return 200, {}
 
     async def _begin(self, post: Post) -> Answer:
-        while (offer := await self.untaken.get()) and offer.key not in self.offers:
+        while (offer := await self.untaken.get()) and offer.taken.cancelled():
             pass
         if offer is None or post.gone():
             self.untaken.put_nowait(offer)
             return self.refuse(410, "the run has ended")
-        offer.taken.set()
+        offer.taken.set_result(None)
         return 200, {"base_url": f"http://{post.host}/v1/episodes/{offer.key}", "task": offer.task, "seed": offer.seed}
 
 
 class _Offered(LoopEnv):
-    def __init__(self, proxy: Proxy) -> None:
-        super().__init__(proxy)
-        self._proxy = proxy
+    server: Proxy
 
     async def play(self, task: Any, seed: int | None) -> Any:
-        proxy, offer = self._proxy, _Offer(self.key, task, seed, asyncio.Event(), asyncio.Future())
-        proxy.offers[offer.key] = offer
-        proxy.untaken.put_nowait(offer)
-        try:
-            await offer.taken.wait()
-            await asyncio.wait([offer.verdict], timeout=proxy.timeout)
-            if not (offer.verdict.done() or self.requests):
-                raise EnvError(f"a worker took the episode, and sent no request in {proxy.timeout:g} s", "timeout")
-            verdict = await offer.verdict
-        finally:
-            del proxy.offers[offer.key]
+        self.verdict, timeout = asyncio.Future[_Verdict](), self.server.timeout
+        self.server.untaken.put_nowait(offer := _Offer(self.key, task, seed, asyncio.Future()))
+        await offer.taken
+        await asyncio.wait([self.verdict], timeout=timeout)
+        if not (self.verdict.done() or self.requests):
+            raise EnvError(f"a worker took the episode, and sent no request in {timeout:g} s", "timeout")
+        verdict = await self.verdict
         if verdict.reward is None:
             kind = EnvError if verdict.outage else CrashError
             raise kind(f"the worker gave no reward: {verdict.error or 'it did not say why'}")

@@ -45,11 +45,6 @@ def as_text(title: str, rows: Iterable[tuple[str, str, str]]) -> str:
     return printable("\n".join([title, *lines]))
 
 
-def folded(title: str, rows: Iterable[Sequence[str]]) -> str:
-    """A table that is opened with a click on its title."""
-    return f"<details><summary>{html.escape(title)}</summary>{table('', rows)}</details>"
-
-
 def table(caption: str, rows: Iterable[Sequence[str]]) -> str:
     """A table for a notebook. Its classes keep MathJax from reading dollar signs as formulas."""
 

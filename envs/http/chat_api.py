@@ -130,7 +130,7 @@ class ChatApi:
             headers |= {"OpenAI-Organization": openai.omit, "OpenAI-Project": openai.omit}
         # A client for each request: a pool of connections cannot outlive a rollout's event loop.
         http = openai.DefaultAsyncHttpxClient(
-            verify=_tls(),
+            verify=tls(),
             follow_redirects=False,
             event_hooks={"request": [self._sending], "response": [self._answered]},
         )
@@ -211,7 +211,7 @@ def _completion(answer: dict[str, Any]) -> Completion:
 
 
 @functools.cache
-def _tls() -> ssl.SSLContext:
+def tls() -> ssl.SSLContext:
     """Shared, as reading the certificates takes longer than a request."""
     import httpx
 

@@ -1,6 +1,5 @@
 """OpenAI's chat completions: a request read as chat messages, and an action written as its answer."""
 
-import contextlib
 import json
 import secrets
 import time
@@ -10,52 +9,33 @@ from pydantic import BaseModel, Field, PositiveInt, field_validator, model_valid
 
 from ..checks import LONGEST_TEXT
 from ..contract import Action, Message
-from ..messages import content_text, normalised
+from ..messages import normalised
 from .serving import Content
 
 _Choice = Annotated[str, Field(max_length=LONGEST_TEXT)]
 _Text = Annotated[_Choice, Field(min_length=1)]
 
 
-class _Function(BaseModel):
-    name: str
-    arguments: Any = {}
-
-    @field_validator("arguments")
-    @classmethod
-    def _parse(cls, arguments: Any) -> Any:
-        with contextlib.suppress(TypeError, ValueError, RecursionError):
-            return json.loads(arguments)
-        return arguments
-
-
 class _Call(BaseModel):
     id: str = ""
     type: Literal["function"] = "function"
-    function: _Function
+    function: dict[str, Any]
 
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str = ""
+    content: str
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
 
-    @field_validator("content", mode="before")
-    @classmethod
-    def _join_parts(cls, content: Any) -> str:
-        return content_text(content)
-
     @model_validator(mode="before")
     @classmethod
-    def _refuse_media(cls, message: Any) -> Any:
-        """Some clients send an image beside the content, where it would be dropped as an unknown key."""
-        if isinstance(message, dict):
-            unknown = {key: message[key] for key in message.keys() - cls.model_fields}
-            normalised([{"role": "user", "content": ""} | unknown])
-        return message
+    def _normalise(cls, given: Any) -> Any:
+        """A client may send an empty reply back without its `content`."""
+        whole = given | {"content": ""} if isinstance(given, dict) and given.get("content") is None else given
+        return normalised([whole])[0]
 
 
 class ChatRequest(BaseModel):

@@ -1,7 +1,6 @@
 """The client of `turngym serve-env`. Calls are numbered, so one that is sent again is never applied twice."""
 
 import contextlib
-import functools
 import json
 import os
 import time
@@ -15,12 +14,11 @@ from ..contract import Action, End
 from ..support.errors import CrashError, EnvError, UsageError
 from ..support.redaction import scrub
 from ..support.values import to_json
+from .chat_api import tls
 
 TOKEN_ENV = "TURNGYM_ENV_TOKEN"
 _PAUSES = (0, 0.05, 0.5, 2)
 """Seconds before each try of a call."""
-
-_tls = functools.cache(httpx.create_ssl_context)  # Making one takes longer than many steps.
 
 
 class RemoteEnv(gymnasium.Env):
@@ -31,7 +29,7 @@ class RemoteEnv(gymnasium.Env):
         self._headers = {"Content-Type": "application/json"}
         if token := os.environ.get(token_env, "").strip():
             self._headers["Authorization"] = f"Bearer {token}"
-        self._transport = httpx.HTTPTransport(verify=_tls(), limits=httpx.Limits(keepalive_expiry=60))
+        self._transport = httpx.HTTPTransport(verify=tls(), limits=httpx.Limits(keepalive_expiry=60))
         self._instance = f"{self.url}/v1/instances/{uuid.uuid4().hex}"
         self._calls = 0
         self._closed = False

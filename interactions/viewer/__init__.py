@@ -1,6 +1,6 @@
 """`turngym view`: a page of a run's curves and episodes, served or as one file."""
 
-from .export import export
+from .assembly import export
 from .reader import RunReader, open_runs
 from .server import ViewServer
 

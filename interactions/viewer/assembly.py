@@ -1,10 +1,15 @@
 """The page as one document, whose policy lets it run only its own script and reach only its own server."""
 
 import base64
+import contextlib
 import hashlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+from ...envs import UsageError
+from .reader import RunReader
 
 _SCRIPTS = "uplot/uPlot.iife.min.js", "base.js", "curves.js", "list.js", "episode.js", "main.js"
 _STYLES = "uplot/uPlot.min.css", "style.css"
@@ -25,3 +30,18 @@ def assemble(data: Any = None) -> str:
         data=json.dumps(data, separators=(",", ":")).replace("<", r"\u003c"),  # So that no text can end the element.
         script=script,
     )
+
+
+def export(runs: Sequence[RunReader], most: int = 2000) -> str:
+    """HTML with every curve, and about `most` episodes of each run: whole groups, spread evenly over its steps."""
+    return assemble([run.refresh() | {"curves": run.curves(), "episodes": _sample(run, most)} for run in runs])
+
+
+def _sample(run: RunReader, most: int) -> list[dict[str, Any]]:
+    groups, episodes = run.index.groups(), []
+    kept = min(len(groups), -(-most * len(groups) // max(1, sum(map(len, groups)))))
+    for at in range(kept):
+        for place in map(run.index.place, groups[at * (len(groups) - 1) // max(1, kept - 1)][:most]):
+            with contextlib.suppress(UsageError):
+                episodes.append(run.episode(*place) | {"tokens": run.tokens(*place)})
+    return episodes
