@@ -98,13 +98,11 @@ def _write_objects(functions: list[dict[str, Any]]) -> str:
 
 
 def _write_python(functions: list[dict[str, Any]]) -> str:
-    def literal(value: Any) -> str:
-        text = json.dumps(value, ensure_ascii=False)
-        return _PYTHON_PART.sub(lambda part: _CONSTANTS.get(part[0], part[0]), text)
-
     def call(name: str, arguments: Any) -> str:
         if isinstance(arguments, dict):
-            arguments = ", ".join(f"{key}={literal(value)}" for key, value in arguments.items())
+            arguments = ", ".join(
+                f"{key}={_as_python(json.dumps(value, ensure_ascii=False))}" for key, value in arguments.items()
+            )
         return f"{name}({arguments})"
 
     calls = ", ".join(call(each["name"], each["arguments"]) for each in functions)

@@ -79,10 +79,6 @@ class Chat:
     def _longest_token(self) -> int:
         return max(map(len, self.tokenizer.get_vocab()))
 
-    def render(self, messages: list[Message], tools: Tools = None, prompt: bool = True) -> str:
-        """What the template makes of `messages`; with `prompt`, up to where the next reply goes on."""
-        return unmarked(self.template.render(normalised(messages), tools, prompt))
-
     def _tokenize(self, text: Any) -> Any:
         """The tokens of a text, or of each of a list of texts."""
         options = {"split_special_tokens": False, "return_attention_mask": False, "verbose": False}
@@ -238,7 +234,7 @@ class Chat:
 
     def encode_completion(self, prompt: str, completion: str) -> TokenSequence | None:
         """A completion to learn after a prompt that the template has already rendered; None for any other prompt."""
-        header = self.template.tags.findall(self._frame[1])
+        header = self.template.tags.findall(self.template.frame[1])
         if self.seq2seq or not self._begins_as_templated(prompt) or not all(tag in prompt for tag in header[:2]):
             return None
         context = self._encode_templated(prompt)
@@ -249,13 +245,9 @@ class Chat:
         end = next((end for end in self._endings if reply.rstrip().endswith(end)), None)
         return reply.rstrip().removesuffix(end) if end else reply
 
-    @cached_property
-    def _frame(self) -> tuple[str, str]:
-        return self.template.sample_prompt()
-
     def _begins_as_templated(self, text: str) -> bool:
         first = self.template.tags.match(text.lstrip())
-        return bool(first) and first[0] in self._frame[0]
+        return bool(first) and first[0] in self.template.frame[0]
 
     def _with_ending(self, text: str) -> str:
         return text.rstrip() if text.rstrip().endswith(self._endings) else text + self.template.ending[1]
@@ -263,7 +255,7 @@ class Chat:
     def _encode_templated(self, text: str) -> list[int]:
         """Its control tokens count. Many leave out the start token, and expect the tokenizer to add it."""
         start = self.tokenizer.bos_token or ""
-        is_missing = self._frame[0].startswith(start) and not text.lstrip().startswith(start)
+        is_missing = self.template.frame[0].startswith(start) and not text.lstrip().startswith(start)
         return self._encode_whole(start * is_missing + text)
 
 

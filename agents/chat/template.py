@@ -212,14 +212,15 @@ class Template:
                 return text.partition(_QUESTION["content"])[2]
         return ""
 
-    def sample_prompt(self, tools: Tools = None) -> tuple[str, str]:
+    @cached_property
+    def frame(self) -> tuple[str, str]:
         """What is rendered before a question, and from there to the reply."""
-        before, _, after = self.render([_QUESTION], tools).partition(_QUESTION["content"])
+        before, _, after = self.render([_QUESTION]).partition(_QUESTION["content"])
         return before, after
 
     @cached_property
     def _lists_tools(self) -> bool:
-        return SAMPLE_CALLS[1].name in "".join(self.sample_prompt(SAMPLE_TOOLS))
+        return SAMPLE_CALLS[1].name in self.render([_QUESTION], SAMPLE_TOOLS)
 
     def warn_of_unlisted_tools(self) -> None:
         if not self._lists_tools:
@@ -228,13 +229,13 @@ class Template:
     @cached_property
     def _before_answer(self) -> str | None:
         """What the template puts between the prompt and a reply's text, if it extends the prompt at all."""
-        sample, prompt = self.sample({"content": ANSWER}), self.sample_prompt()[1]
+        sample, prompt = self.sample({"content": ANSWER}), self.frame[1]
         return sample[len(prompt) :].partition(ANSWER)[0] if sample and sample.startswith(prompt) else None
 
     @cached_property
     def preamble(self) -> str:
         """What the model writes before the text of a reply without reasoning: a channel, a space, empty tags."""
-        if self._before_answer is None and self.opens_thinking(self.sample_prompt()[1]):
+        if self._before_answer is None and self.opens_thinking(self.frame[1]):
             return self.thinking.closer
         return self._before_answer or ""
 
@@ -250,7 +251,7 @@ class Template:
                 if found and (tags or ANSWER in after):
                     after = after.partition(ANSWER)[0]
                     opener, closer = tags or (
-                        before[shared_length(before, self.sample_prompt()[1]) :].strip(),
+                        before[shared_length(before, self.frame[1]) :].strip(),
                         after.removesuffix(self._before_answer or "").strip(),
                     )
                     gaps = before[::-1], after, after.partition(closer)[2] if tags else ""

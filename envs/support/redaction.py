@@ -8,7 +8,7 @@ import json
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
@@ -35,6 +35,7 @@ _ALWAYS = (
 _OFTEN = r"(?:key|token|secret|auth|credentials?|cookie|signature|(?<![a-z])(?:sig|pass|pat)|(?<=[_-])pwd)"
 """Those that as often name something else, such as `answer_key`, `pad_token` or a game's `secret`."""
 _IS_ALWAYS, _IS_OFTEN = (re.compile(rf"{endings}\Z", re.IGNORECASE) for endings in (_ALWAYS, _OFTEN))
+_NAMES_VARIABLE = re.compile(r"(?:key|token|password|secret)[_-]env\Z")
 _VALUE = r"""[^\s"'`&,;<>(){}\[\]]"""
 _COLUMN = r"(?-i:[a-z]{1,12}\d{0,4}[a-z]?(?:_[a-z]{1,12}\d{0,4}[a-z]?)+)"
 """A name such as `gsm8k_answer`, which is what many a `key` holds."""
@@ -152,17 +153,13 @@ def _is_secret(key: str, text: Any) -> bool:
         return type(text) is int and text > 1 and bool(_IS_ALWAYS.search(key))
     if _STAND_IN.fullmatch(text) or VARIABLE.search(text) or _is_path(text):
         return False
-    if _names_variable(key):  # A key is often pasted where its variable's name belongs.
+    if _NAMES_VARIABLE.search(key):  # A key is often pasted where its variable's name belongs.
         return text not in os.environ and not re.fullmatch(r"[A-Z][A-Z0-9_]*|[a-z_]+", text)
     if key.startswith("--") and text.startswith("--"):
         return False
     is_short = key.rpartition(".")[2] == "key" and len(text) < 16  # As a reward's is.
     names_a_column = is_short or (key.endswith("key") and re.fullmatch(_COLUMN, text))
     return bool(_IS_ALWAYS.search(key) or (_IS_OFTEN.search(key) and _is_random(text) and not names_a_column))
-
-
-def _names_variable(key: str) -> bool:
-    return key.replace("-", "_").endswith(("key_env", "token_env", "password_env", "secret_env"))
 
 
 def _known() -> dict[str, str]:
@@ -200,38 +197,39 @@ def _learn(key: str, value: Any) -> Any:
         _add(str(value))
     if isinstance(value, str) and len(value) <= _LONGEST:  # What a corpus quotes is not the user's secret.
         _learn_forms(value)
-        named = [value] if _names_variable(key) or key == "pass_env" else VARIABLE.findall(value)
+        named = [value] if _NAMES_VARIABLE.search(key) or key == "pass_env" else VARIABLE.findall(value)
         for held in filter(None, map(os.environ.get, named)):
-            if _names_variable(key) or _IS_ALWAYS.search(key) or _is_random(held.strip()):
+            if _NAMES_VARIABLE.search(key) or _IS_ALWAYS.search(key) or _is_random(held.strip()):
                 _add(held)
     return value
 
 
 def _learn_forms(text: str) -> None:
-    for form in _FORMS:
-        for match, group in _credentials(form, text):
+    for match in (match for form in _FORMS for match in form.finditer(text)):
+        if group := _credential(match):
             _add(match[group])
             _add(unquote(match[group]))
             if _TOO_COMMON.fullmatch(match[group]):  # Then it is hidden only where it stands as it does here.
-                _replace({match[0]: _without_forms(match[0])})
+                _replace({match[0]: _hidden(match)})
 
 
 def _without_forms(text: str) -> str:
     for form in _FORMS:
-        kept, start = [], 0
-        for match, group in _credentials(form, text):
-            kept.append(text[start : match.start(group)])
-            start = match.end(group)
-        text = HIDDEN.join([*kept, text[start:]])
+        text = form.sub(_hidden, text)
     return text
 
 
-def _credentials(form: re.Pattern[str], text: str) -> Iterator[tuple[re.Match[str], str]]:
-    group = "secret" if "secret" in form.groupindex else "random"
-    for match in form.finditer(text):
-        stands_in = _STAND_IN.fullmatch(match[group]) or "${env:" in text[match.start() : match.end() + 5]
-        if not stands_in and (group == "secret" or _is_random(match[group])):
-            yield match, group
+def _hidden(match: re.Match[str]) -> str:
+    if not (group := _credential(match)):
+        return match[0]
+    return match.string[match.start() : match.start(group)] + HIDDEN + match.string[match.end(group) : match.end()]
+
+
+def _credential(match: re.Match[str]) -> str | None:
+    """The name of the group that holds a credential, if this match of a form has one."""
+    group = "secret" if "secret" in match.re.groupindex else "random"
+    stands_in = _STAND_IN.fullmatch(match[group]) or "${env:" in match.string[match.start() : match.end() + 5]
+    return group if not stands_in and (group == "secret" or _is_random(match[group])) else None
 
 
 def _is_random(text: str) -> bool:

@@ -11,7 +11,7 @@ from .redaction import VARIABLE, WITHHELD, mapped, remember
 def with_variables(settings: Any) -> Any:
     """`settings` with the value of each variable that its strings name. Their secrets are hidden from then on."""
     remember(settings)
-    return mapped(settings, _filled)
+    return mapped(settings, lambda _, value: VARIABLE.sub(_value, value) if type(value) is str else value)
 
 
 def require_secrets(settings: Any) -> None:
@@ -26,10 +26,6 @@ def require_secrets(settings: Any) -> None:
         return value
 
     mapped(settings, require)
-
-
-def _filled(key: str, value: Any) -> Any:
-    return VARIABLE.sub(_value, value) if isinstance(value, str) and VARIABLE.search(value) else value
 
 
 def _value(match: re.Match[str]) -> str:

@@ -16,6 +16,7 @@ from ..tasks.files.decoding import read_text
 from ..tasks.files.reading import load_tasks
 
 _indexing = threading.Lock()
+_TEXTS = ".txt", ".md"
 _COLUMNS = Columns(others=("text", "contents", "title"))
 
 
@@ -65,12 +66,8 @@ def _indexed(corpus: Path | tuple[str, ...], changed: int = 0) -> tuple[Sequence
 
 
 def _passages(corpus: Any) -> list[str]:
-    if isinstance(corpus, Path) and (corpus.is_dir() or corpus.suffix in (".txt", ".md")):
-        files = (
-            sorted(path for path in corpus.rglob("*") if path.suffix in (".txt", ".md"))
-            if corpus.is_dir()
-            else [corpus]
-        )
+    if isinstance(corpus, Path) and (corpus.is_dir() or corpus.suffix in _TEXTS):
+        files = sorted(path for path in (corpus, *corpus.rglob("*")) if path.suffix in _TEXTS and path.is_file())
         texts = ((path.stem, read_text(path).replace("\r\n", "\n")) for path in files)
         return [f"{title}: {part.strip()}" for title, text in texts for part in text.split("\n\n") if part.strip()]
     passages = []

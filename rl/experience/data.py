@@ -90,16 +90,14 @@ class Dataset:
         if not kept:
             way_on = ". To learn from episodes however they went, give their `messages` as rows"
             cause = f"turngym {left_out}{way_on}" if every else "it is empty"
-            raise UsageError(f"{_name(source)} has nothing to learn from: {cause}")
+            name = source if isinstance(source, str | os.PathLike) else "the data"
+            raise UsageError(f"{name} has nothing to learn from: {cause}")
         self._all, self._rows, self._left_out = every, kept, left_out
         first_of_a_kind = set(kinds.values())
         self._untried += [row for row in kept if (id(row.rows), row.at) in first_of_a_kind]
         if self.schema == "scored":
-            rewards = [row.reward or 0.0 for row in kept]
-            self._scale = (
-                float(np.mean(rewards)),
-                float(np.std(rewards, ddof=1)) if min(rewards) < max(rewards) else 1.0,
-            )
+            rewards = np.array([row.reward or 0.0 for row in kept])
+            self._scale = float(rewards.mean()), float(rewards.std(ddof=1)) if np.ptp(rewards) else 1.0
 
     def _worth_learning(self, rows: list[_Row]) -> tuple[list[_Row], str]:
         """The rows to learn from, and a phrase that counts the others.
@@ -125,9 +123,8 @@ class Dataset:
 
     def describe(self) -> str:
         """How many rows are learned from, and how many are left out. Empty if there is no data."""
-        return (
-            "; ".join(filter(None, [f"{len(self):,} row{'s' * (len(self) > 1)}", self._left_out])) if self._all else ""
-        )
+        counts = f"{len(self):,} row{'s' * (len(self) > 1)}", self._left_out
+        return "; ".join(filter(None, counts)) if self._all else ""
 
     def _row(self, name: str, rows: Sequence[Any], at: int, example: Example) -> _Row:
         is_held_out = self._holds_out and (asked := example.question) is not None and self._holds_out(asked)
@@ -202,15 +199,11 @@ def _order(count: int, seed: int, lap: int) -> list[int]:
     return random.Random(f"data {seed} {lap}").sample(range(count), count)
 
 
-def _name(source: Any) -> str:
-    return str(source) if isinstance(source, str | os.PathLike) else "the data"
-
-
 def parts_of(source: Any) -> list[tuple[str, Sequence[Any]]]:
     """The rows of a file, a sequence or each file of a folder, under a name for messages."""
     load = functools.partial(load_tasks, columns=COLUMNS, max_size=_LARGEST_ROW)
     if not isinstance(source, str | os.PathLike):
-        return [(_name(source), load(source))]
+        return [("the data", load(source))]
     path = Path(source).expanduser()
     if not path.exists():
         raise UsageError(f"there is no data file {path}")

@@ -10,6 +10,7 @@ from games import Recital
 from speaking import Reciter, chat_of
 
 from turngym.agents.chat.chat import Chat
+from turngym.agents.chat.template import unmarked
 from turngym.agents.token_agent import TokenAgent
 from turngym.interactions import InteractionConfig, InteractionManager, token_rewards
 from turngym.interactions.files import from_record, to_line
@@ -54,7 +55,7 @@ class Watching(Reciter):
         request, turns = generation.request, generation.sequence.turns
         start = turns.index(request.turn) if request.turn in turns else len(turns)
         seen = self.chat.decode(generation.tokens[:start]).removeprefix("<|im_end|>")  # it stands for an empty context
-        assert seen == self.chat.render(request.messages, request.tools).removeprefix("<|im_end|>")
+        assert seen == unmarked(self.chat.template.render(request.messages, request.tools)).removeprefix("<|im_end|>")
         await super().complete(generation)
 
 

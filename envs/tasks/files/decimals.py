@@ -3,8 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 
-from ...support.errors import UsageError
-
+_Error = Callable[[int, str], Exception]
 _GAPS = " \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}'\N{RIGHT SINGLE QUOTATION MARK}"
 _SIGN, _END = r"[-+\N{MINUS SIGN}]?[$€£]?\s?", r"(?:[eE][-+]?\d+)?\s?[%$€£]?"
 _NUMBER = re.compile(rf"\s*({_SIGN})([.,]?\d(?:[\d.,{_GAPS}]*\d)?)({_END})\s*")
@@ -23,7 +22,7 @@ def value_of(cell: str, mark: str) -> float | None:
     return float(found[0]) * (-1 if plain[0] == "-" else 1) if plain and found else None
 
 
-def with_points(cells: Sequence[str], delimiter: str, certain: bool, where: Callable[[int], str]) -> dict[int, str]:
+def with_points(cells: Sequence[str], delimiter: str, certain: bool, error: _Error) -> dict[int, str]:
     """The cells that change when a column's numbers are written with a decimal point, by their places.
 
     Unless the column is `certain` to hold numbers, `1,2` may be a list. It is then a number only where spreadsheets
@@ -42,16 +41,12 @@ def with_points(cells: Sequence[str], delimiter: str, certain: bool, where: Call
         if not certain:
             return {}
         first, second = sorted(only.values())
-        raise UsageError(
-            f"{where(second)}: {cells[second]!r} and {cells[first]!r} above it have different decimal marks; "
-            "write all of the column's numbers one way"
-        )
+        cause = f"{cells[second]!r} and {cells[first]!r} above it have different decimal marks"
+        raise error(second, f"{cause}; write all of the column's numbers one way")
     for at, (point, comma) in readings.items() if not only and delimiter == ";" else ():
         if point != comma:
-            raise UsageError(
-                f"{where(at)}: between semicolons, {cells[at]!r} could be {point} or {comma}; "
-                "write it without a thousands mark, or with a fourth decimal"
-            )
+            cause = f"between semicolons, {cells[at]!r} could be {point} or {comma}"
+            raise error(at, f"{cause}; write it without a thousands mark, or with a fourth decimal")
     if "," in only:
         return {at: comma for at, (_, comma) in readings.items() if comma}
     return {at: point for at, (point, _) in readings.items() if point and certain}

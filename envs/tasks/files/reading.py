@@ -16,6 +16,7 @@ from .rows import MAX_DEPTH, MAX_TASK_SIZE, RowRules, Rows
 from .tables import read_delimited, read_workbook
 
 _USUAL = Columns(answers=("answer",), others=("prompt",))
+_decode = json.JSONDecoder().decode
 
 
 def load_tasks(source: Any, columns: Columns = _USUAL, max_size: int = MAX_TASK_SIZE) -> Sequence[Any]:
@@ -85,50 +86,40 @@ def _read(path: Path, rules: RowRules) -> Sequence[Any]:
 
 
 def _json(path: Path, rules: RowRules) -> Sequence[Any]:
+    """One list, or a row to a line. `datasets` writes lines under `.json` too."""
     text = read_text(path)
-    is_list = path.suffix.lower() == ".json" or text[:100].lstrip().startswith("[")
-    return _json_list(text, rules) if is_list else _json_lines(text, rules)
+    has_lines = path.suffix.lower() != ".json" or re.match(r"\s*\S.*[}\"]\s*[\r\n]\ufeff?[{\"]", text)
+    if has_lines and not text[:100].lstrip().startswith("["):
+        return _json_lines(text, rules)
+    if not isinstance(rows := _parsed(text, 1, rules), list):
+        raise UsageError(f"{rules.name} must hold a list of tasks, not one {type(rows).__name__}")
+    return rules.checked(rows)
 
 
 def _json_lines(text: str, rules: RowRules) -> Sequence[Any]:
-    lines, decode, refused = [], json.JSONDecoder().decode, rules.refused
+    lines, refused = [], rules.refused
     # Every line is checked now: a bad one must not stop a run hours in.
     for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
         if (line := line.removeprefix("\ufeff")) and not line.isspace():  # Joined files each bring their mark.
-            try:
-                row = decode(line)
-            except json.JSONDecodeError as error:
-                cause = f"{error.msg}; each line must be one JSON object"
-                raise UsageError(f"{rules.name}, line {number}, column {error.colno}: {cause}") from None
-            except ValueError:
-                raise _long_number(rules, number) from None
-            except RecursionError:
-                raise rules.too_deep(number, "line") from None
-            if not isinstance(row, dict | str):
+            if not isinstance(row := _parsed(line, number, rules), dict | str):
                 raise rules.error(number, "line", f"each line must be one JSON object, not a {type(row).__name__}")
             may_be_deep = len(line) > 2 * MAX_DEPTH and line.count("[") + line.count("{") > MAX_DEPTH
             if may_be_deep or len(line) > rules.max_size or not refused.isdisjoint(row):
                 rules.check(row, number, "line")
             lines.append(line)
-    return Rows(len(lines), lambda at: decode(lines[at]), lambda: map(decode, lines))
+    return Rows(len(lines), lambda at: _decode(lines[at]), lambda: map(_decode, lines))
 
 
-def _json_list(text: str, rules: RowRules) -> Sequence[Any]:
+def _parsed(text: str, line: int, rules: RowRules) -> Any:
+    """The value of JSON text that begins at this `line` of its file."""
     try:
-        rows = json.loads(text)
+        return _decode(text)
     except json.JSONDecodeError as error:
-        if error.msg == "Extra data":  # `datasets` writes JSON lines under this suffix.
-            return _json_lines(text, rules)
-        raise UsageError(f"{rules.name}, line {error.lineno}, column {error.colno}: {error.msg}") from None
+        where = f"{rules.name}, line {line + error.lineno - 1}, column {error.colno}"
+        raise UsageError(f"{where}: {error.msg}; write one JSON object to a line, or one list of them") from None
     except ValueError:
-        above = re.split(rf"(?<!\d)\d{{{sys.get_int_max_str_digits() + 1}}}", text, maxsplit=1)[0]
-        raise _long_number(rules, above.count("\n") + 1) from None
+        most = sys.get_int_max_str_digits()
+        line += re.split(rf"(?<!\d)\d{{{most + 1}}}", text, maxsplit=1)[0].count("\n")
+        raise rules.error(line, "line", f"a number has over {most:,} digits; put it in quotes") from None
     except RecursionError:
-        raise UsageError(f"{rules.name} is nested too deeply; a row may have at most {MAX_DEPTH} levels") from None
-    if not isinstance(rows, list):
-        raise UsageError(f"{rules.name} must hold a list of tasks, not one {type(rows).__name__}")
-    return rules.checked(rows)
-
-
-def _long_number(rules: RowRules, line: int) -> UsageError:
-    return rules.error(line, "line", f"a number has over {sys.get_int_max_str_digits():,} digits; put it in quotes")
+        raise rules.too_deep(line, "line") from None

@@ -141,14 +141,23 @@ class _Table:
         self._read(records)
 
     def rows(self) -> Rows:
-        keys, cells = self._named_columns(), self.cells
+        # A column with no name is left out if it is empty. The first other is called "", as an index of pandas is.
+        cells, columns = self.cells, self.rules.columns
+        unnamed = [at for at, name in enumerate(self.names) if not name and any(row[at].strip() for row in cells)]
+        given = {at: f"column {at + 1}" if at > unnamed[0] else "" for at in unnamed}
+        keys = {at: key or given[at] for at, key in enumerate(self.keys) if key or at in given}
         for column, key in keys.items():
             if key in self.rules.refused:
                 for number, row in zip(self.numbers, cells, strict=True):
                     self.rules.check({key: row[column].strip()}, number, self.unit)
-            if key in self.rules.columns.answers + self.rules.columns.numbers:
-                self._read_numbers(column, certain=key in self.rules.columns.numbers)
+            if key in columns.answers + columns.numbers:
+                written = [row[column] for row in cells]
+                for at, cell in with_points(written, self.delimiter, key in columns.numbers, self._error).items():
+                    cells[at] = (*cells[at][:column], cell, *cells[at][column + 1 :])
         return Rows(len(cells), lambda at: {key: cells[at][column] for column, key in keys.items()})
+
+    def _error(self, at: int, cause: str) -> UsageError:
+        return self.rules.error(self.numbers[at], self.unit, cause)
 
     def _read(self, records: Iterator[Record]) -> None:
         spelled = {each for name in self.names if name for each in (name, name.lower(), name.title(), name.upper())}
@@ -222,25 +231,12 @@ class _Table:
                     continue
                 if is_closing:
                     cause = f"{', '.join(filter(None, row))} looks like a total, but is not the sum of the rows above"
-                    raise self.rules.error(self.numbers[at], self.unit, f"{cause}; delete it, or move a real row up")
+                    raise self._error(at, f"{cause}; delete it, or move a real row up")
             for key, value in values.items():
                 overall[key] += value
                 section[key] += value
         for at in reversed(dropped):
             del self.cells[at], self.numbers[at]
-
-    def _named_columns(self) -> dict[int, str]:
-        """A column with no name is left out if it is empty. The first other is called "", as an index of pandas is."""
-        unnamed = [at for at, name in enumerate(self.names) if not name and any(row[at].strip() for row in self.cells)]
-        given = {at: f"column {at + 1}" if at > unnamed[0] else "" for at in unnamed}
-        return {at: key or given[at] for at, key in enumerate(self.keys) if key or at in given}
-
-    def _read_numbers(self, column: int, certain: bool) -> None:
-        def where(at: int) -> str:
-            return f"{self.rules.name}, {self.unit} {self.numbers[at]}"
-
-        for at, cell in with_points([row[column] for row in self.cells], self.delimiter, certain, where).items():
-            self.cells[at] = (*self.cells[at][:column], cell, *self.cells[at][column + 1 :])
 
 
 def _is_among(shown: float, *totals: float) -> bool:

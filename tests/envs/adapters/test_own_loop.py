@@ -75,7 +75,7 @@ def test_each_reply_follows_exactly_its_request_however_histories_branch(seed):
         return 1.0
 
     episode = played(play, agent)
-    assert [agent.chat.decode(context) for context, _ in turns_of(episode)] == list(map(agent.chat.render, asked))
+    assert [agent.chat.decode(context) for context, _ in turns_of(episode)] == [*map(agent.chat.template.render, asked)]
     assert len(episode.sequences) == sequences > 1
     assert [episode.messages[turn.message]["content"] for turn in episode.turns] == [f"reply {n}" for n in range(9)]
 
