@@ -22,7 +22,7 @@ from .toolsets import Tool, Toolset
 _IMAGE_BYTES = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*", re.DOTALL)
 _IMAGE_TEXT = re.compile(r"data:image/[\w.+-]+;base64,|iVBORw0KGgo|/9j/4")
 """A data URL, or a PNG or JPEG file in base64."""
-_IMAGE_PARTS, _IMAGE_FIELDS = {"image", "image_url", "input_image"}, {"image", "image_url", "data", "source"}
+_IMAGE_PARTS, _IMAGE_FIELDS = {"image", "image_url", "input_image"}, {"image", "image_url", "data"}
 """The `type` of a message's part that is an image, and the keys that hold it."""
 _IMAGE_METHODS = "_repr_png_", "savefig", "to_image_content"
 """Those of PIL's and IPython's images, of matplotlib's figures, and of mcp's images."""
@@ -117,7 +117,7 @@ class ToolEnv(TaskEnv):
             problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
             return f"Error: {scrub('; '.join(problems))}", True
         except Exception as error:
-            return f"Error: {scrub(traceback.format_exception_only(error)[-1].strip())}", True
+            return f"Error: {scrub(''.join(traceback.format_exception_only(error)).strip())}", True
         if _holds_image(result):
             raise UsageError(
                 f"the tool {call.name} returned an image, and the model can be shown only text. "
@@ -143,7 +143,8 @@ def _holds_image(value: Any, levels: int = 6) -> bool:
     if dataclasses.is_dataclass(value) or isinstance(value, BaseModel):
         value = plain_json(value)
     if isinstance(value, Mapping):
-        if isinstance(kind := value.get("type"), str) and kind in _IMAGE_PARTS and value.keys() & _IMAGE_FIELDS:
+        has_picture = value.keys() & _IMAGE_FIELDS or isinstance(value.get("source"), Mapping)
+        if isinstance(kind := value.get("type"), str) and kind in _IMAGE_PARTS and has_picture:
             return True
         value = list(value.values())
     return levels > 0 and isinstance(value, list | tuple) and any(_holds_image(item, levels - 1) for item in value)

@@ -1,10 +1,12 @@
 """What each entry of `tools` means: a function, a class or an MCP server, and for how long its state lasts."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import inspect
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from types import MethodType
 from typing import Any
@@ -156,10 +158,13 @@ def _constructed(kind: type, options: dict[str, Any]) -> Iterator[list[Tool]]:
 
 
 def _copied(value: Any) -> Any:
-    """New lists, dicts and sets around the same objects, which may be as large as a model."""
-    if type(value) is dict:
-        return {key: _copied(item) for key, item in value.items()}
-    return type(value)(map(_copied, value)) if type(value) in (list, set) else value
+    """New containers around the same objects, which may be as large as a model."""
+    if type(value) is list:
+        return list(map(_copied, value))
+    new = copy.copy(value) if isinstance(value, dict | list | set | deque) else value
+    if isinstance(new, dict):
+        dict.update(new, {key: _copied(item) for key, item in value.items()})
+    return new
 
 
 @dataclasses.dataclass

@@ -7,6 +7,7 @@ import json
 import sys
 import threading
 import time
+from collections import Counter, defaultdict, deque
 from typing import Literal
 
 import numpy as np
@@ -179,6 +180,7 @@ def png():
         {"page": "home", "shots": [Image.new("L", (2, 2))]},
         {"shot": "data:image/png;base64,AAAA"},
         [{"type": "text", "text": "Here:"}, {"type": "image_url", "image_url": {"url": "a.png"}}],
+        {"type": "image", "source": {"type": "url", "url": "a.png"}},
     ],
     ids=lambda result: type(result).__name__,
 )
@@ -190,9 +192,35 @@ def test_an_image_from_a_tool_is_refused(result):
         contents(ToolEnv([screenshot]), ("screenshot", {}))
 
 
-@pytest.mark.parametrize("result", [np.ones((2, 2, 3)), {"type": "image", "name": "a.png"}, ["a.png"], b"PNG"])
+@pytest.mark.parametrize("result", [np.ones((2, 2, 3)), {"type": "image", "source": "wiki"}, ["a.png"], b"PNG"])
 def test_what_only_resembles_an_image_is_shown(result):
     assert contents(ToolEnv([lambda: result]), ("<lambda>", {})) == [to_json(result)]
+
+
+def test_an_errors_note_does_not_take_the_place_of_its_cause():
+    def fail():
+        error = ValueError("no such city")
+        error.add_note("try another")
+        raise error
+
+    assert contents(ToolEnv([fail]), ("fail", {})) == ["Error: ValueError: no such city\ntry another"]
+
+
+def test_no_container_among_a_classs_arguments_carries_state_to_the_next_episode():
+    class Notes:
+        def __init__(self, recent, counts, groups):
+            self.recent, self.counts, self.groups = recent, counts, groups
+
+        def __call__(self):
+            self.recent.append("a")
+            self.counts["a"] += 1
+            self.groups["a"].append("a")
+            return [len(self.recent), self.counts["a"], len(self.groups["a"])]
+
+    env = ToolEnv([{"name": Notes, "recent": deque(), "counts": Counter(a=1), "groups": defaultdict(list, a=[])}])
+    for _ in range(2):
+        env.reset(options=TASK)
+        assert contents(env, ("notes", {})) == ["[1, 2, 1]"]
 
 
 def test_search_ranks_passages_and_returns_only_those_that_match(tmp_path):
