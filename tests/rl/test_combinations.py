@@ -77,7 +77,7 @@ FEATURES = {
         "penalty": {"algorithm": {"kl_penalty_fn": "k1", "kl_target": 0.1, "scale_reward": "running"}},
         "warm-up": {"algorithm": {"sft_warmup_steps": 1, "sft_warmup_dataset": CHATS}},
     },
-    "rounds": {"fresh": {}, "ahead": {"sync_offset": 1}, "replayed": {"buffer": {"replay": 1}}},
+    "source": {"fresh": {}, "ahead": {"sync_offset": 1}, "replayed": {"buffer": {"replay": 1}}},
 }
 
 
@@ -132,7 +132,7 @@ def check(folder, case):
     before, metrics = weights(whole), whole.learn()
     assert all(math.isfinite(line["loss"]) and not line["updates/skipped"] for line in metrics)
     assert not torch.equal(before, weights(whole))
-    if case["rounds"] == "fresh":
+    if case["source"] == "fresh":
         assert all(line.get("logprob_gap", 0) < 1e-4 for line in metrics)
 
     settings["save_interval"] = 2

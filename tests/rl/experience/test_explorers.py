@@ -17,9 +17,10 @@ import training
 from scaling import running, turngym, until
 from training import Repeat, lines, trainer, weights
 
+from turngym.agents import ScriptedAgent
 from turngym.envs import EnvError, UsageError
 from turngym.interactions import read_episodes
-from turngym.rl import explore
+from turngym.rl import TrainConfig, explore
 
 
 @pytest.fixture(scope="module")
@@ -82,6 +83,15 @@ def test_an_explorer_with_other_settings_is_refused(tmp_path, shared):
     made = trainer(tmp_path, mode="train", **shared)
     with pytest.raises(UsageError, match="its seed is 0, not 1"):
         explore(made.config.model_copy(update={"seed": 1}))
+
+
+def test_a_run_that_is_refused_while_it_is_built_leaves_nothing(tmp_path, shared):
+    settings = shared | {"mode": "train", "model": ScriptedAgent(["red"])}
+    with pytest.raises(UsageError, match="no weights to train"):
+        trainer(tmp_path / "run", **settings)
+    with pytest.raises(UsageError, match="no weights to train"):
+        explore(TrainConfig(env=Repeat, output_dir=tmp_path / "run", **settings))
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_rollout_that_failed_is_asked_for_again(tmp_path, shared):

@@ -19,6 +19,8 @@ from safetensors.torch import load_file
 from training import lines
 
 from turngym.cli.main import main
+from turngym.envs import load_object
+from turngym.envs.tasks.graders.rewards import exact
 from turngym.interactions import read_episodes
 from turngym.interactions.files import to_line
 from turngym.rl import TrainConfig, Trainer, explore, read_settings
@@ -46,6 +48,23 @@ for name in sys.argv[2:]:
     assert main(["train", f"{name}.toml"]) == 0
     shutil.copytree(name, f"{name}-longer")
     assert main(["train", f"{name}-longer", "--steps", "3"]) == 0
+from turngym.envs.rewards import exact
+import objects
+for name in objects.RUNS:
+    objects.train(name, name, 2, exact)
+"""
+OBJECTS = """
+from pathlib import Path
+from turngym.envs import Python, TaskEnv, ToolEnv
+from turngym.rl import TrainConfig, Trainer
+
+RUNS = "tools", "task"
+def train(name, folder, steps, exact):
+    env, args = (ToolEnv, {"tools": [Python()]}) if name == "tools" else (TaskEnv, {})
+    settings = {"model": str(Path(__file__).with_name("model")), "env": env, "env_args": args | {"reward": exact}}
+    settings |= {"tasks": [{"prompt": "red", "answer": "red"}], "groups": 1, "group_size": 2, "eval_interval": 0}
+    settings |= {"interaction": {"max_response_length": 2, "max_prompt_length": 4096}, "dtype": "float32"}
+    return Trainer(TrainConfig(**settings, steps=steps, output_dir=folder)).learn()
 """
 PLAYED = {"env": "game.py:Game", "groups": 2, "group_size": 4}
 RUNS = {
@@ -70,6 +89,7 @@ def released(tmp_path_factory):
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(code / "turngym")
     (folder / "game.py").write_text(GAME)
+    (folder / "objects.py").write_text(OBJECTS)
     (folder / "tasks.jsonl").write_text("".join(json.dumps({"prompt": f"red {n}"}) + "\n" for n in range(20)))
     shared = {"model": tiny.folder(folder / "model", tokenizer=training.tokenizer(), initializer_range=0.1)}
     shared |= {"steps": 2, "dtype": "float32", "device": "cpu", "eval_interval": 0, "optimizer": {"lr": 1e-3}}
@@ -101,6 +121,14 @@ def test_a_released_run_resumes_to_the_weights_that_the_release_would_reach(rele
     assert lines(run / "metrics.jsonl")[:2] == lines(released / name / "metrics.jsonl")
     assert not torch.allclose(weights(run), weights(released / name), atol=1e-4)
     assert torch.allclose(weights(run), weights(longer), atol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "old"), [("tools", "envs.sandbox:Python"), ("task", "envs.task_env:TaskEnv")])
+def test_a_released_run_that_was_given_turngyms_objects_resumes(released, copy, name, old):
+    run = copy(name)
+    assert old in (run / "run.json").read_text()
+    metrics = load_object(f"{released}/objects.py:train")(name, run, 3, exact)
+    assert metrics[:2] == lines(released / name / "metrics.jsonl") and len(metrics) == 3
 
 
 def holds(new, old):
