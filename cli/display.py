@@ -5,16 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from rich import progress
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    DownloadColumn,
-    MofNCompleteColumn,
-    Progress,
-    ProgressColumn,
-    TextColumn,
-    TimeRemainingColumn,
-)
 
 from ..envs import printable
 from ..interactions import Episode, Summary, read_episodes
@@ -29,10 +21,10 @@ def say(text: str = "", style: str | None = None) -> None:
     console.print(printable(text), style=style)
 
 
-def _bar(amount: ProgressColumn) -> Progress:
+def _bar(amount: progress.ProgressColumn) -> progress.Progress:
     """A bar that leaves nothing behind, and is not drawn at all when the output is piped."""
-    columns = TextColumn("{task.description}"), BarColumn(), amount, TimeRemainingColumn()
-    return Progress(
+    columns = progress.TextColumn("{task.description}"), progress.BarColumn(), amount, progress.TimeRemainingColumn()
+    return progress.Progress(
         *columns,
         console=console,
         transient=True,
@@ -44,17 +36,14 @@ def _bar(amount: ProgressColumn) -> Progress:
 
 def counted(episodes: Iterable[Episode], total: int) -> Iterator[Episode]:
     """The same episodes, under a progress bar."""
-    with _bar(MofNCompleteColumn()) as bar:
-        task = bar.add_task("playing", total=total)
-        for episode in episodes:
-            bar.advance(task)
-            yield episode
+    with _bar(progress.MofNCompleteColumn()) as bar:
+        yield from bar.track(episodes, total, description="playing")
 
 
 @contextmanager
 def byte_bar(title: str) -> Iterator[Callable[[int, int], None]]:
     """A progress bar, as a function of how many bytes are done, and of how many."""
-    with _bar(DownloadColumn()) as bar:
+    with _bar(progress.DownloadColumn()) as bar:
         task = bar.add_task(title, visible=False)
         yield lambda done, total: bar.update(task, completed=done, total=total, visible=True)
 

@@ -29,8 +29,8 @@ from .panel import Terminal
 
 def train(settings: Values, flags: Values) -> None:
     """Train a model. Given a run's folder, or the same command with an output_dir, it resumes."""
-    refuse_recorded_objects(merged(settings, flags))
-    config = TrainConfig(**merged(settings, flags))
+    refuse_recorded_objects(values := merged(settings, flags))
+    config = TrainConfig(**values)
     if config.mode == "bench":
         _import_libraries(config)
         rl.bench(config, Printer().evaluated)
@@ -87,9 +87,8 @@ def rollout(settings: Values, flags: Values) -> None:
     agent = agent_for(config)
     with _started(config, agent, "rollout") as folder, collector.pool:
         interaction = config.interaction.model_copy(update={"output_dir": folder})
-        for episode in counted(
-            collector.play(agent, interaction, config.groups, config.group_size), config.groups * config.group_size
-        ):
+        episodes = collector.play(agent, interaction, config.groups, config.group_size)
+        for episode in counted(episodes, config.groups * config.group_size):
             summary.add(episode)
             example = example or (None if episode.failed else episode)
     if example:
@@ -114,9 +113,8 @@ def evaluate(settings: Values, flags: Values) -> None:
 
 def _say_what_is_measured(evaluator: Evaluator, settings: Values, flags: Values) -> None:
     config = evaluator.config
-    if settings.keys() & {"steps", "algorithm", "optimizer"} and config.model == settings.get("model") != flags.get(
-        "model"
-    ):
+    trains = settings.keys() & {"steps", "algorithm", "optimizer"}
+    if trains and config.model == settings.get("model") != flags.get("model"):
         say(f"{'':<11}That is the model before training. `turngym eval RUN` measures what a run has learned.")
     rows = "" if evaluator.collector.tasks is None else f" of {len(evaluator.collector.tasks):,}"
     held_out = " held out of training" if rows and config.eval.tasks is None else ""

@@ -15,12 +15,13 @@ from .. import agents
 from ..agents import Agent
 from ..agents.remote.api import is_api
 from ..envs import UsageError
+from ..envs.support.values import without_arrays
 from ..envs.tasks.identity import task_identity
 from ..interactions import Episode, InteractionConfig, Summary
 from ..interactions.summary import Tally
 from .config.files import merged, refuse_recorded_objects, without_training
 from .config.settings import RolloutConfig, TrainConfig
-from .experience.collector import Array, Collector, TextFunction, call_with_text, local_agent, output_of
+from .experience.collector import Collector, TextFunction, call_with_text, local_agent, output_of
 from .intervals import pass_at_k, reward_interval, success_interval
 from .run.folder import fresh_folder, require_unused
 
@@ -41,11 +42,8 @@ class Evaluator:
     @property
     def ready(self) -> bool:
         """Whether there is something to play, and something to measure."""
-        return (
-            self.collector.ready
-            and self.collector.can_evaluate
-            and (self.collector.rewarded or self.metric_fn is not None)
-        )
+        collector = self.collector
+        return collector.ready and collector.can_evaluate and (collector.rewarded or self.metric_fn is not None)
 
     @property
     def groups(self) -> int:
@@ -130,7 +128,7 @@ class Evaluator:
         if self.metric_fn and kept:
             stops = self.config.interaction.stop_sequences
             for name, values in call_with_text(self.metric_fn, kept, agent, stops).items():
-                values = values.tolist() if isinstance(values, Array) else values
+                values = without_arrays(values)
                 results[f"metrics/{name}"] = statistics.fmean(values if isinstance(values, Iterable) else [values])
         return results
 

@@ -2,10 +2,9 @@
 
 import contextlib
 import gc
-import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
@@ -17,15 +16,12 @@ from ..interactions.episode import in_order
 from .config.saved import checkpoints_in, step_of
 from .config.settings import TrainConfig
 from .evaluation import evaluate
-from .experience.buffers import Patience, weights_file
+from .experience.buffers import weights_file
 from .experience.collector import Collector, TextFunction, model_agent
 from .experience.weight_sync import VllmSync, WeightSync
 from .learner.copies import ModelCopier
 from .learner.weights import prepare
 from .run.folder import RunFolder, append_line
-
-if TYPE_CHECKING:
-    from .experience.database import Database
 
 Log = Callable[[dict[str, float]], Any]
 
@@ -37,7 +33,7 @@ def explore(
 
     Until a trainer starts, only the steps that the first weights may play are played.
     """
-    from .experience.database import Database
+    from .experience.database import Database  # It needs the extra `sql`.
 
     config = config.model_copy(update={"mode": "explore"})
     config.check()
@@ -45,13 +41,11 @@ def explore(
     collector.require_game()
     collector.split_off()
     database = Database(RunFolder(config, reward_fn=reward_fn))
-    sync, summary = _weight_sync(config, logit_mask), Summary()
-    database.join()
-    if not config.algorithm.sft_warmup_steps:
-        database.ask_for(range(min(config.most_stale + 1, config.steps) * config.groups))
-    loaded = None
-    with collector.pool, contextlib.closing(sync), _alive(database, config.buffer.lease):
-        while numbers := _wait_for_work(database, config):
+    sync, summary, loaded = _weight_sync(config, logit_mask), Summary(), None
+    with collector.pool, contextlib.closing(sync), database.exploring():
+        if not config.algorithm.sft_warmup_steps:
+            database.ask_for(range(min(config.most_stale + 1, config.steps) * config.groups))
+        while numbers := database.claim():
             if (version := database.state().version) != loaded:
                 _load(sync.trained, config, loaded := version)
                 sync.capture()()
@@ -93,7 +87,7 @@ def _weight_sync(config: TrainConfig, logit_mask: Any) -> WeightSync:
         agent.logit_mask = torch.as_tensor(logit_mask, dtype=torch.bool)
     if config.backend != "vllm":
         return WeightSync(agent, ModelCopier(agent.model))
-    return VllmSync(agent, ModelCopier(agent.model), config, lambda: weights_file(config, 0).parent, leads=True)
+    return VllmSync(agent, ModelCopier(agent.model), config, lambda: weights_file(config, 0).parent)
 
 
 def _load(agent: ModelAgent, config: TrainConfig, version: int) -> None:
@@ -102,38 +96,3 @@ def _load(agent: ModelAgent, config: TrainConfig, version: int) -> None:
         for name, tensor in load_file(weights_file(config, version)).items():
             weights[name].data.copy_(tensor)
     agent.version = version
-
-
-def _wait_for_work(database: Database, config: TrainConfig) -> list[int]:
-    """The numbers of the groups to play; none when the run needs no more."""
-    patience = Patience(config.buffer.timeout)
-    while (reached := database.state().step) is None or reached < config.steps:
-        if numbers := database.claim():
-            return numbers
-        alone = reached is None and config.most_stale + 1 >= config.steps and not config.algorithm.sft_warmup_steps
-        if alone and not database.missing(config.steps * config.groups):
-            break
-        patience.wait("no work came; is a process with --mode train running on this output_dir?")
-    return []
-
-
-@contextlib.contextmanager
-def _alive(database: Database, lease: float) -> Iterator[None]:
-    """Show life on a thread, since a rollout may take longer than a lease."""
-    over = threading.Event()
-
-    def beat() -> None:
-        while not over.wait(lease / 4):
-            with contextlib.suppress(ConnectionError):  # The main thread will meet it too, and say so.
-                database.show_life()
-
-    database.show_life()
-    (thread := threading.Thread(target=beat, name="turngym-heartbeat", daemon=True)).start()
-    try:
-        yield
-    finally:
-        over.set()
-        thread.join()
-        with contextlib.suppress(ConnectionError):
-            database.leave()
-        database.close()

@@ -16,7 +16,7 @@ from ..envs import UsageError, require
 from ..envs.pool.ray_host import connected_ray
 from ..envs.support.redaction import concealed, scrub
 from ..envs.tasks.files.decoding import read_text
-from .config.files import merged, recorded
+from .config.files import merged, nested, recorded
 from .config.settings import TrainConfig
 from .experience.collector import check_sources
 from .registry import TRAINERS
@@ -162,15 +162,10 @@ def _number(value: Any) -> Any:
 
 
 def _configured(settings: Mapping[str, Any], values: Mapping[str, Any], **more: Any) -> TrainConfig:
-    if isinstance(settings.get("algorithm"), str):
-        settings = {**settings, "algorithm": {"name": settings["algorithm"]}}
     for key, value in values.items():
         usual = key.replace("method.", "algorithm.", 1).replace("optimizer.kwargs.", "optimizer.", 1)
         for name in _TRLX_KEYS.get(key, usual).split():
-            change = value
-            for part in reversed(name.split(".")):
-                change = {part: change}
-            settings = merged(settings, change)
+            settings = merged(settings, nested(name, value))
     return TrainConfig(**{**settings, **more})
 
 
@@ -252,10 +247,8 @@ def _trial(values: dict[str, Any], settings: dict[str, Any], plan: TuneConfig, f
 
 
 def _finished(result: Any, folder: Path) -> Trial:
-    metrics, error = (
-        result.metrics or {},
-        result.error and scrub(str(getattr(result.error, "cause", result.error))).strip(),
-    )
+    metrics = result.metrics or {}
+    error = result.error and scrub(str(getattr(result.error, "cause", result.error))).strip()
     score = None if error or not math.isfinite(metrics.get("score", math.nan)) else metrics["score"]
     run = folder / f"trial-{metrics.get('trial_id') or Path(result.path).name}"
     values = json.loads(json.dumps(result.config or {}, default=lambda number: number.item()))

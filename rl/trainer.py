@@ -34,7 +34,7 @@ from .run.interrupts import Interrupts
 from .run.metrics import log_advantages, play_stats, policy_stats
 from .run.observers import Observer, Printer
 from .run.progress import Progress
-from .run.trackers import TRACKERS
+from .run.trackers import Tracker
 
 Stats = dict[str, float]
 
@@ -61,7 +61,7 @@ class Trainer:
             interaction = InteractionConfig.model_validate(dict(config.interaction) | {"stop_sequences": stops})
             config = config.model_copy(update={"interaction": interaction})
         self.config, self.train_mode = config, train_mode
-        self.observers: list[Observer] = [Printer(), *(TRACKERS[name]() for name in dict.fromkeys(config.trackers))]
+        self.observers: list[Observer] = [Printer(), *map(Tracker, dict.fromkeys(config.trackers))]
         self.progress = Progress(config.algorithm.kl_coef)
         self._interrupts = Interrupts()
         self._saves_on_schedule = False

@@ -4,6 +4,7 @@ Each request has a connection of its own: httpx's pool takes quadratic time in t
 cannot outlive a rollout's event loop.
 """
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -12,7 +13,7 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, TextIO
@@ -47,39 +48,29 @@ class Server:
         self._timeout = timeout
 
     def call(self, path: str, body: Any = None) -> Any:
-        """GET, or with a body POST. Returns the answer's JSON, if it has any."""
-        with self._reaching(), httpx.Client(**self._options(httpx.HTTPTransport)) as client:
-            return self._read(client.request("GET" if body is None else "POST", self._address + path, json=body))
+        return asyncio.run(self.acall(path, body))
 
     async def acall(self, path: str, body: Any = None) -> Any:
-        with self._reaching():
-            async with httpx.AsyncClient(**self._options(httpx.AsyncHTTPTransport)) as client:
-                method = "GET" if body is None else "POST"
-                return self._read(await client.request(method, self._address + path, json=body))
+        """GET, or with a body POST. Returns the answer's JSON, if it has any."""
+        key, method = os.environ.get("VLLM_API_KEY", "").strip(), "GET" if body is None else "POST"
+        headers = {"Connection": "close"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        timeout = httpx.Timeout(self._timeout, connect=min(self._timeout, 10))
+        # A connection that fails to open is tried again, so that a hiccup does not cost a server.
+        transport = httpx.AsyncHTTPTransport(uds=self._socket, verify=_tls(), retries=2)
+        try:
+            async with httpx.AsyncClient(transport=transport, timeout=timeout, trust_env=False) as client:
+                return self._read(await client.request(method, self._address + path, json=body, headers=headers))
+        except httpx.ReadTimeout:
+            self.silent = True
+            raise ConnectionError(f"{self.name} gave no answer in {self._timeout:g} s (vllm.timeout)") from None
+        except httpx.RequestError as error:
+            raise ConnectionError(f"{self.name} is down ({type(error).__name__}){self._last_words()}") from None
 
     def wait_until_up(self) -> None:
         pass
 
     def close(self) -> None:
         pass
-
-    def _options(self, transport: Any) -> dict[str, Any]:
-        key = os.environ.get("VLLM_API_KEY", "").strip()
-        headers = {"Connection": "close"} | ({"Authorization": f"Bearer {key}"} if key else {})
-        timeout = httpx.Timeout(self._timeout, connect=min(self._timeout, 10))
-        # A connection that fails to open is tried again, so that a hiccup does not cost a server.
-        transport = transport(uds=self._socket, verify=_tls(), retries=2)
-        return {"headers": headers, "timeout": timeout, "transport": transport, "trust_env": False}
-
-    @contextlib.contextmanager
-    def _reaching(self) -> Iterator[None]:
-        try:
-            yield
-        except httpx.ReadTimeout:
-            self.silent = True
-            raise ConnectionError(f"{self.name} gave no answer in {self._timeout:g} s (vllm.timeout)") from None
-        except httpx.RequestError as error:
-            raise ConnectionError(f"{self.name} is down ({type(error).__name__}){self._last_words()}") from None
 
     def _read(self, response: httpx.Response) -> Any:
         if response.is_success:

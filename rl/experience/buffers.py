@@ -1,7 +1,6 @@
 """The sources of episodes that others played: from a folder of episodes, or from explorers through a database."""
 
 import itertools
-import time
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
@@ -119,33 +118,11 @@ class FromDatabase(EpisodeSource):
     def _fetch(self, step: int, task: int) -> list[Episode]:
         self._database.announce(step=step - 1)
         self._database.ask_for(self._tasks_due(step, task))
-        episodes = self._wait_for(numbers := range(task, task + self.config.groups))
+        episodes = self._database.read(numbers := range(task, task + self.config.groups))
         if self._is_too_stale(step, episodes):
             self._database.ask_again(list(numbers))
-            return self._wait_for(numbers)
+            return self._database.read(numbers)
         return episodes
-
-    def _wait_for(self, numbers: range) -> list[Episode]:
-        database, config = self._database, self.config
-        patience, before = Patience(config.buffer.timeout), 0
-        while missing := database.missing(numbers.stop):
-            patience = patience if missing == before else Patience(config.buffer.timeout)
-            before = missing
-            patience.wait("no episodes came; is a process with --mode explore running on this output_dir?")
-        return database.read(numbers)
-
-
-class Patience:
-    """Pauses between looks at a database. They grow with the wait, which ends."""
-
-    def __init__(self, timeout: float) -> None:
-        self._timeout, self._start = timeout, time.monotonic()
-
-    def wait(self, complaint: str) -> None:
-        waited = time.monotonic() - self._start
-        if waited > self._timeout:
-            raise ConnectionError(f"for {self._timeout:g} s (buffer.timeout), {complaint}")
-        time.sleep(min(1.0, 0.01 + waited / 20))
 
 
 def weights_file(config: TrainConfig, version: int) -> Path:

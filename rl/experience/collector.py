@@ -4,10 +4,10 @@ import contextlib
 import copy
 import math
 import numbers
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 from ... import agents
 from ...agents import Agent, TokenAgent
@@ -15,6 +15,7 @@ from ...agents.remote.api import ApiAgent, is_api
 from ...envs import EnvPool, TaskEnv, UsageError, load_object, load_tasks, name_of, one_turn
 from ...envs.mixture import shared_columns, task_sets
 from ...envs.support.signatures import signature_of
+from ...envs.support.values import without_arrays
 from ...envs.tasks.files.columns import Columns, prompt_keys
 from ...envs.tasks.holdout import TaskSet
 from ...interactions import Episode, EpisodeWriter, InteractionConfig, InteractionManager
@@ -27,13 +28,6 @@ from ..run.splits import split_tasks
 
 TextFunction = Callable[..., Any]
 """trlX's `reward_fn` or `metric_fn`: called with `samples`, `prompts`, `outputs` and the tasks' other columns."""
-
-
-@runtime_checkable
-class Array(Protocol):
-    """What such a function may return in place of a list or a number."""
-
-    def tolist(self) -> Any: ...
 
 
 class Prompt(TaskEnv):
@@ -195,14 +189,8 @@ def check_sources(config: TrainConfig) -> None:
 def local_agent(config: RolloutConfig, trainable: bool = False, models: int = 1) -> Agent:
     """The config's agent, without regard to vLLM. The device's memory is divided among so many `models`."""
     if is_api(config.model) and not config.wraps_model:
-        return ApiAgent(
-            config.model,
-            config.base_url,
-            config.api_key_env,
-            config.max_requests,
-            config.reasoning_effort,
-            config.extra_body,
-        )
+        request = config.max_requests, config.reasoning_effort, config.extra_body
+        return ApiAgent(config.model, config.base_url, config.api_key_env, *request)
     if isinstance(config.model, Agent) and not config.wraps_model:
         return config.model
     fraction = config.memory_fraction / models
@@ -243,11 +231,11 @@ def _before_stop(text: str, stops: Sequence[str]) -> str:
 
 
 def _add_scores(episodes: list[Episode], reward_fn: TextFunction, agent: Agent, stops: Sequence[str]) -> None:
-    scores: Any = call_with_text(reward_fn, episodes, agent, stops) if episodes else []
-    if not isinstance(scores, Sized) or len(scores) != len(episodes):
+    scores = call_with_text(reward_fn, episodes, agent, stops) if episodes else []
+    if not isinstance(scores, Collection) or len(scores) != len(episodes):
         raise UsageError(f"reward_fn must return one score for each of its {len(episodes)} samples")
     for episode, score in zip(episodes, scores, strict=True):
-        score, turn = score.tolist() if isinstance(score, Array) else score, episode.turns[-1]
+        score, turn = without_arrays(score), episode.turns[-1]
         if isinstance(score, list | tuple):
             turn.info["token_rewards"] = [float(value) for value in score]
             score = sum(turn.info["token_rewards"])

@@ -9,6 +9,7 @@ import contextlib
 import importlib
 import json
 import math
+import threading
 import time
 import uuid
 from collections.abc import Iterator
@@ -88,32 +89,65 @@ class Database:
         self._execute(_runs.update().where(_runs.c.run == self._run).values(values))
 
     def ask_for(self, numbers: range) -> None:
-        with self._transaction() as connection:
-            rows = [{"run": self._run, "number": number} for number in numbers]
-            connection.execute(self._insert(_groups).on_conflict_do_nothing(), rows)
+        rows = [{"run": self._run, "number": number} for number in numbers]
+        self._execute(self._insert(_groups).on_conflict_do_nothing(), rows)
 
     def ask_again(self, numbers: list[int]) -> None:
         self._execute(_groups.update().where(self._numbered(numbers)).values(explorer="", episodes=None))
 
-    def missing(self, end: int) -> int:
+    def _missing(self, end: int) -> int:
         """How many of the groups that were asked for, below number `end`, are not stored yet."""
         return self._execute(sql.select(sql.func.count()).where(self._empty, _groups.c.number < end))[0][0]
 
     def read(self, numbers: range) -> list[Episode]:
+        """These groups, once they are stored. The wait begins again whenever one arrives."""
+        since, before = time.monotonic(), 0
+        while missing := self._missing(numbers.stop):
+            since, before = since if missing == before else time.monotonic(), missing
+            self._pause(since, "no episodes came; is a process with --mode explore running on this output_dir?")
         rows = self._execute(sql.select(_groups.c.episodes).where(self._numbered(numbers)).order_by(_groups.c.number))
         return [from_record(json.loads(line)) for (lines,) in rows for line in lines.split("\n")]
 
-    def show_life(self) -> None:
-        """Keep this explorer's claims for another `buffer.lease` seconds."""
+    @contextlib.contextmanager
+    def exploring(self) -> Iterator[None]:
+        """Join as an explorer, whose claims hold until it leaves. A thread renews them, as play may outlast a lease."""
+        over = threading.Event()
+
+        def beat() -> None:
+            while not over.wait(self._config.buffer.lease / 4):
+                with contextlib.suppress(ConnectionError):  # The main thread will meet it too, and say so.
+                    self._show_life()
+
+        self.join()
+        self._show_life()
+        (thread := threading.Thread(target=beat, name="turngym-heartbeat", daemon=True)).start()
+        try:
+            yield
+        finally:
+            over.set()
+            thread.join()
+            with contextlib.suppress(ConnectionError):
+                self._execute(_explorers.delete().where(_explorers.c.explorer == self._name))
+            self.close()
+
+    def _show_life(self) -> None:
         seen = {"seen": time.time()}
         insert = self._insert(_explorers).values(run=self._run, explorer=self._name, **seen)
         self._execute(insert.on_conflict_do_update(index_elements=["run", "explorer"], set_=seen))
 
-    def leave(self) -> None:
-        """Give up this explorer's claims."""
-        self._execute(_explorers.delete().where(_explorers.c.explorer == self._name))
-
     def claim(self) -> list[int]:
+        """The numbers of the groups to play, once there are some; none when the run needs no more."""
+        config, since = self._config, time.monotonic()
+        needs_no_trainer = config.most_stale + 1 >= config.steps and not config.algorithm.sft_warmup_steps
+        while (reached := self.state().step) is None or reached < config.steps:
+            if numbers := self._claim_share():
+                return numbers
+            if reached is None and needs_no_trainer and not self._missing(config.steps * config.groups):
+                break
+            self._pause(since, "no work came; is a process with --mode train running on this output_dir?")
+        return []
+
+    def _claim_share(self) -> list[int]:
         """This explorer's share of a step's groups, from the first that are neither stored nor with a live explorer."""
         recent = _explorers.c.seen > time.time() - self._config.buffer.lease
         live = sql.select(_explorers.c.explorer).where(_explorers.c.run == self._run, recent)
@@ -133,6 +167,12 @@ class Database:
     def close(self) -> None:
         self._engine.dispose()
 
+    def _pause(self, since: float, complaint: str) -> None:
+        """Pauses between looks at the database grow with the wait, which ends."""
+        if (waited := time.monotonic() - since) > self._config.buffer.timeout:
+            raise ConnectionError(f"for {self._config.buffer.timeout:g} s (buffer.timeout), {complaint}")
+        time.sleep(min(1.0, 0.01 + waited / 20))
+
     @property
     def _empty(self) -> Any:
         return (_groups.c.run == self._run) & _EMPTY
@@ -140,9 +180,9 @@ class Database:
     def _numbered(self, numbers: Any) -> Any:
         return (_groups.c.run == self._run) & _groups.c.number.in_(numbers)
 
-    def _execute(self, statement: Any) -> list[Any]:
+    def _execute(self, statement: Any, rows: list[Any] | None = None) -> list[Any]:
         with self._transaction() as connection:
-            result = connection.execute(statement)
+            result = connection.execute(statement, rows)
             return result.all() if result.returns_rows else []
 
     @contextlib.contextmanager

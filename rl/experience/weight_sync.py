@@ -69,7 +69,7 @@ class VllmSync(WeightSync):
     """vLLM servers, which read each version from a folder under `place`. Only the rank that `leads` syncs them."""
 
     def __init__(
-        self, trained: ModelAgent, copier: ModelCopier, config: RolloutConfig, place: Place, leads: bool
+        self, trained: ModelAgent, copier: ModelCopier, config: RolloutConfig, place: Place, leads: bool = True
     ) -> None:
         if type(trained) is not ModelAgent or trained.chat.seq2seq:
             raise UsageError("backend vllm serves decoder-only transformers models; use backend builtin")
@@ -162,7 +162,7 @@ def served_agent(config: RolloutConfig) -> TokenAgent:
     """For rollouts and evaluation. Servers that start on a named model need no copy of it here, and no sync."""
     if config.vllm.urls or not isinstance(config.model, str | Path) or is_adapter(config.model):
         loaded, place = model_agent(config), config.output_dir and config.output_dir.expanduser()
-        sync = VllmSync(loaded, ModelCopier(loaded.model), config, lambda: place, leads=True)
+        sync = VllmSync(loaded, ModelCopier(loaded.model), config, lambda: place)
         sync.capture()()
         return sync.agent
     name, shape, chat = load_outline(config.model, config.tokenizer, config.chat_template, config.chat_template_kwargs)

@@ -2,15 +2,15 @@
 
 import contextlib
 import json
-import os
 from collections.abc import Mapping
+from os.path import isabs, relpath
 from pathlib import Path
 from typing import Any
 
 from ...agents.settings import keys_with, options
 from ...envs import UsageError
 from ...envs.support.loading import public_names
-from ...envs.support.redaction import concealed
+from ...envs.support.redaction import concealed, mapped
 from ...envs.support.variables import with_variables
 from ..config.files import flattened
 from ..config.settings import TrainConfig
@@ -52,8 +52,4 @@ def _read(key: str, value: Any) -> Any:
 
 
 def _seen_from(folder: str | Path, value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _seen_from(folder, item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_seen_from(folder, item) for item in value]
-    return os.path.relpath(value, folder) if isinstance(value, str) and os.path.isabs(value) else value
+    return mapped(value, lambda _, item: relpath(item, folder) if isinstance(item, str) and isabs(item) else item)
