@@ -18,6 +18,8 @@ def test_the_warm_start_example_warms_up_and_then_plays(tmp_path):
     evaluations = run(tiny.folder(tmp_path / "model"), warmup=1, steps=1, groups=1, output_dir=tmp_path / "run")
     assert [line["step"] for line in evaluations] == [0, 1, 2]
     assert [file.name for file in (tmp_path / "run/episodes").iterdir()] == ["step-000002.jsonl"]
+    warm_up, played = lines(tmp_path / "run/metrics.jsonl")
+    assert warm_up["grad_norm"] > 0 and warm_up["data/passes"] > 0 and "data/passes" not in played
 
 
 @pytest.mark.parametrize(("algorithm", "key"), [("ppo", "reward/mean"), ("ilql", "reward/mean@beta=4")])

@@ -78,7 +78,9 @@ def test_resuming_equals_never_stopping(tmp_path, settings):
 
     with pytest.raises(RuntimeError):
         trainer(tmp_path / "cut", **settings).learn(crash)
-    (resumed := trainer(tmp_path / "cut", **settings)).learn()
+    resumed = trainer(tmp_path / "cut", **settings)
+    assert resumed.progress.step >= 3
+    resumed.learn()
     assert torch.allclose(weights(resumed), weights(whole), atol=1e-5)
     assert versions(tmp_path / "cut") == versions(tmp_path / "whole")
     assert len(list(read_episodes(tmp_path / "cut"))) == 5 * 32
@@ -89,7 +91,7 @@ def test_every_strategy_keeps_to_the_bound(tmp_path, name):
     algorithm = {"name": name} | ({"n_improve_steps": 3} if name == "rft" else {})
     trainer(tmp_path, steps=4, sync_offset=1, group_size=4, algorithm=algorithm, **CHOICES).learn()
     episodes = list(read_episodes(tmp_path))
-    assert all(0 <= episode.step - 1 - episode.policy_version <= 1 for episode in episodes)
+    assert episodes and all(0 <= episode.step - 1 - episode.policy_version <= 1 for episode in episodes)
     assert len({episode.id for episode in episodes}) == len(episodes)
     assert len({episode.seed for episode in episodes}) == len(episodes) / 4
 
@@ -110,8 +112,9 @@ def test_stopping_ends_a_rollout_that_waits_for_its_environment(tmp_path):
     made = trainer(tmp_path, env=Hanging, sync_offset=1)
     with pytest.raises(KeyboardInterrupt):
         made.learn(interrupt)
+    alive = {thread.name for thread in threading.enumerate()}
     release.set()
-    assert not [thread for thread in threading.enumerate() if thread.name in ("turngym-rollout", "turngym-sampler")]
+    assert not alive & {"turngym-rollout", "turngym-sampler"}
     assert [path.name for path in made.folder.checkpoints()] == ["step-000001"]
 
 

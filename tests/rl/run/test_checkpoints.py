@@ -86,9 +86,12 @@ def test_what_was_logged_after_the_last_checkpoint_is_played_again_not_doubled(t
     trainer(tmp_path / "whole", **settings).learn()
     with pytest.raises(ZeroDivisionError):
         trainer(tmp_path / "parts", **settings).learn(log_fn=crash)
+    shutil.rmtree(tmp_path / "parts/checkpoints/step-000003")  # A kill, unlike an error, would not have saved it.
     with open(tmp_path / "parts/metrics.jsonl", "a") as file:
         file.write('\0\0\0\n{"step": 4, "rew')
-    trainer(tmp_path / "parts", **settings).learn()
+    resumed = trainer(tmp_path / "parts", **settings)
+    assert resumed.progress.step == 2 and (tmp_path / "parts/episodes/step-000003.jsonl").exists()
+    resumed.learn()
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
 
 

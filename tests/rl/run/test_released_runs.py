@@ -55,12 +55,12 @@ for name in objects.RUNS:
 """
 OBJECTS = """
 from pathlib import Path
-from turngym.envs import Python, TaskEnv, ToolEnv
+from turngym.envs import Search, TaskEnv, ToolEnv
 from turngym.rl import TrainConfig, Trainer
 
 RUNS = "tools", "task"
 def train(name, folder, steps, exact):
-    env, args = (ToolEnv, {"tools": [Python()]}) if name == "tools" else (TaskEnv, {})
+    env, args = (ToolEnv, {"tools": [Search([{"text": "red"}])]}) if name == "tools" else (TaskEnv, {})
     settings = {"model": str(Path(__file__).with_name("model")), "env": env, "env_args": args | {"reward": exact}}
     settings |= {"tasks": [{"prompt": "red", "answer": "red"}], "groups": 1, "group_size": 2, "eval_interval": 0}
     settings |= {"interaction": {"max_response_length": 2, "max_prompt_length": 4096}, "dtype": "float32"}
@@ -123,7 +123,7 @@ def test_a_released_run_resumes_to_the_weights_that_the_release_would_reach(rele
     assert torch.allclose(weights(run), weights(longer), atol=1e-4)
 
 
-@pytest.mark.parametrize(("name", "old"), [("tools", "envs.sandbox:Python"), ("task", "envs.task_env:TaskEnv")])
+@pytest.mark.parametrize(("name", "old"), [("tools", "envs.search:Search"), ("task", "envs.task_env:TaskEnv")])
 def test_a_released_run_that_was_given_turngyms_objects_resumes(released, copy, name, old):
     run = copy(name)
     assert old in (run / "run.json").read_text()
