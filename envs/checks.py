@@ -26,7 +26,7 @@ def _is_list(value: Any, holds: Callable[[Any], bool]) -> bool:
     return isinstance(value, list | tuple) and all(map(holds, value))
 
 
-def _is_flag(value: Any) -> bool:
+def _is_scalar(value: Any) -> bool:
     return type(value) is bool or not (isinstance(value, str | Mapping) or math.prod(getattr(value, "shape", ())) != 1)
 
 
@@ -42,7 +42,7 @@ _STEERING: dict[str, tuple[Callable[[Any], bool], str]] = {
     "choices": (lambda value: _is_list(value, _is_text) and bool(value), f"a list of one or more {_TEXTS}"),
     "choices_after": (_is_text, f"a string of at most {LONGEST_TEXT:,} characters"),
     "max_tokens": (lambda value: isinstance(value, Integral) and int(value) >= 1, "a whole number of at least 1"),
-    "success": (_is_flag, "a boolean"),
+    "success": (_is_scalar, "a boolean"),
 }
 
 
@@ -67,7 +67,7 @@ class Checker:
             )
         observation, reward, terminated, truncated, info = result
         for flag in (terminated, truncated):
-            if not _is_flag(flag):
+            if not _is_scalar(flag):
                 raise UsageError(f"{self.name}: terminated and truncated must be booleans, not {reprlib.repr(flag)}")
         terminated, truncated = bool(terminated), bool(truncated)
         ended = terminated or truncated
@@ -82,11 +82,7 @@ class Checker:
 
     def _reward(self, reward: Any, method: str) -> float:
         if reward is not None and type(reward) is not float:
-            if (
-                not hasattr(reward, "__float__")
-                or isinstance(reward, str)
-                or math.prod(getattr(reward, "shape", ())) != 1
-            ):
+            if not (hasattr(reward, "__float__") and _is_scalar(reward)):
                 raise UsageError(f"{self.name}: the reward of {method} must be a number, not {reprlib.repr(reward)}")
             reward = float(reward.item() if hasattr(reward, "item") else reward)
         if reward is None or not math.isfinite(reward):

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..envs import UsageError, load_object
 from ..envs.support.background import in_thread
+from ..envs.support.values import without_arrays
 from .episode import Episode, in_order
 
 
@@ -29,14 +30,13 @@ class Judge:
         if len(self._waiting[episode.group]) < self._group_size:
             return []
         group = in_order(self._waiting.pop(episode.group))
-        await _pay(self._function, [each for each in group if not each.failed], self._timeout)
+        if played := [each for each in group if not each.failed]:
+            await _pay(self._function, played, self._timeout)
         return group
 
 
 async def _pay(judge: Callable[[list[Episode]], Any], episodes: list[Episode], timeout: float) -> None:
     """A judge that fails costs its group, and one that pays None or NaN costs that episode."""
-    if not episodes:
-        return
     limit = asyncio.timeout(timeout)
     try:
         async with limit:
@@ -48,11 +48,10 @@ async def _pay(judge: Callable[[list[Episode]], Any], episodes: list[Episode], t
         for episode in episodes:
             episode.fail(f"group_reward {cause}", "timeout" if late else "error", outage=True)
         return
-    rewards = rewards.tolist() if hasattr(rewards, "tolist") else rewards
+    rewards = without_arrays(list(rewards) if isinstance(rewards, tuple) else rewards)
     if not isinstance(rewards, Sequence) or len(rewards) != len(episodes):
         raise UsageError(f"group_reward must return one reward for each of its {len(episodes)} episodes")
     for episode, reward in zip(episodes, rewards, strict=True):
-        reward = reward.tolist() if hasattr(reward, "tolist") else reward
         if isinstance(reward, Real) and math.isfinite(reward):
             episode.add_reward(float(reward))
         else:

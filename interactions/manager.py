@@ -83,7 +83,7 @@ class InteractionManager:
 
     def run_agent_loop(self, gen_batch: InteractionDataProto) -> InteractionDataProto:
         """Play the instances in `no_tensor_batch["envs"]`, or without them one turn from `input_ids`, and collate."""
-        envs, player = gen_batch.no_tensor_batch.get("envs"), self._player()
+        envs, player = gen_batch.no_tensor_batch.get("envs"), Player(self.agent, self.config, self.is_validation)
         seed = self._random.getrandbits(63)
         openings: Any
         if envs is not None:
@@ -94,7 +94,7 @@ class InteractionManager:
         else:
             pools, openings = [], _prompts(gen_batch)
         step = self._next_step()
-        episodes = [self._episode(player, step, row, 0) for row in range(len(openings))]
+        episodes = [player.new_episode(step, row, 0) for row in range(len(openings))]
 
         async def play(row: int) -> list[Episode]:
             if pools:
@@ -135,11 +135,12 @@ class InteractionManager:
         seed = self._random.getrandbits(63) if seed is None else seed
         judge = None if group_reward is None else Judge(group_reward, group_size, self.config.env_timeout)
         pool = env if isinstance(env, EnvPool) else EnvPool(env, env_args, env_isolation, max_envs)
-        player, rows = self._player(), None if tasks is None else load_tasks(tasks, shared_columns(pool.members))
+        player = Player(self.agent, self.config, self.is_validation)
+        rows = None if tasks is None else load_tasks(tasks, shared_columns(pool.members))
         step = self._next_step() if step is None else step
 
         async def play(group: int, member: int) -> list[Episode]:
-            episode, number = self._episode(player, step, group, member), first_task + group
+            episode, number = player.new_episode(step, group, member), first_task + group
             episode.seed = task_seed(seed, number, self.is_validation)
             episode.task = None if rows is None else task_row(rows, seed, number)
             await player.play(episode, pool, derive(seed, number, member, self.is_validation))
@@ -158,9 +159,9 @@ class InteractionManager:
         """Draw and play `games`, with a bounded number in flight. The first error cancels the rest, and is raised."""
         async with AsyncExitStack() as stack:
             stack.enter_context(rare_collections())
-            folder = self.config.output_dir
-            writer = stack.enter_context(EpisodeWriter(step_file(folder, step))) if folder else None
-            if folder:
+            writer = None
+            if folder := self.config.output_dir:
+                writer = stack.enter_context(EpisodeWriter(step_file(folder, step)))
                 keep_tokenizer(folder, self.agent)
             if isinstance(self.agent, AbstractAsyncContextManager):
                 await stack.enter_async_context(self.agent)
@@ -181,19 +182,6 @@ class InteractionManager:
                         workers.create_task(work())
             except ExceptionGroup as errors:
                 raise errors.exceptions[0] from errors.exceptions[0].__cause__
-
-    def _player(self) -> Player:
-        return Player(self.agent, self.config, self.config.sampling(self.is_validation))
-
-    def _episode(self, player: Player, step: int, group: int, member: int) -> Episode:
-        return Episode(
-            f"{step}-{group}-{member}",
-            step,
-            group,
-            policy_version=getattr(self.agent, "version", 0),
-            temperature=player.sampling.temperature,
-            tokenizer=getattr(self.agent, "fingerprint", None),
-        )
 
     def _next_step(self) -> int:
         folder = self.config.output_dir

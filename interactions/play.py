@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..agents import Agent, ContextFullError, Reply, Request, Sampling, Transcript
+from ..agents import Agent, ContextFullError, Reply, Request, Transcript
 from ..agents.types import assistant_message, is_open
 from ..envs import Action, End, EnvError, EnvPool, Instance, Message, Observation, Step, UsageError, to_json
 from ..envs.checks import LONGEST_TEXT, Checker
@@ -15,11 +15,9 @@ from ..envs.support.errors import CrashError
 from .config import InteractionConfig
 from .endings import BUDGETS, charge_for_turns_left
 from .episode import Episode, Turn
+from .summary import LIMITS
 
-_NO_ROOM = (
-    "the first prompt leaves no room for a reply within interaction.max_prompt_length, interaction.max_start_length or "
-    "the model's own limit"
-)
+_NO_ROOM = f"the first prompt leaves no room for a reply within {LIMITS}"
 
 
 def _state(step: Step) -> str:
@@ -99,9 +97,14 @@ class Conversation:
 class Player:
     """Plays episodes with one agent under one set of budgets."""
 
-    def __init__(self, agent: Agent, config: InteractionConfig, sampling: Sampling) -> None:
-        self.agent, self.config, self.sampling = agent, config, sampling
+    def __init__(self, agent: Agent, config: InteractionConfig, is_validation: bool) -> None:
+        self.agent, self.config, self.sampling = agent, config, config.sampling(is_validation)
         self._choices: tuple[Sequence[str], frozenset[str]] = (), frozenset()
+
+    def new_episode(self, step: int, group: int, member: int) -> Episode:
+        version, tokenizer = getattr(self.agent, "version", 0), getattr(self.agent, "fingerprint", None)
+        policy = {"policy_version": version, "temperature": self.sampling.temperature, "tokenizer": tokenizer}
+        return Episode(f"{step}-{group}-{member}", step, group, **policy)
 
     async def play(self, episode: Episode, pool: EnvPool, seed: int, opening: Observation | None = None) -> None:
         """Fill in `episode`. Its environment is reset first, unless the `opening` messages are given."""

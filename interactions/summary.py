@@ -9,6 +9,8 @@ from ..envs import UsageError
 from .endings import is_cut
 from .episode import Episode
 
+LIMITS = "interaction.max_prompt_length, interaction.max_start_length or the model's own limit"
+
 
 @dataclass(slots=True)
 class Tally:
@@ -81,10 +83,8 @@ class Summary:
     def require_a_turn(self) -> None:
         """Refuse to go on if the prompts were too long for any episode to begin."""
         if self.ends["context_full"] and not self._any_reply:
-            raise UsageError(
-                f"no turn was played: {self.ends['context_full']:,} of {self.count:,} first prompts leave no room for "
-                "a reply within interaction.max_prompt_length, interaction.max_start_length or the model's own limit"
-            )
+            prompts = f"{self.ends['context_full']:,} of {self.count:,} first prompts"
+            raise UsageError(f"no turn was played: {prompts} leave no room for a reply within {LIMITS}")
 
     def reward_of(self, env: str, tally: Tally) -> float:
         """The total reward of some of the episodes, or NaN if no reply at all could be played.

@@ -16,7 +16,7 @@ from ..seeding import PrivateGenerators
 from ..support.background import settle
 from ..support.errors import EnvError, UsageError
 from ..support.loading import load_object, require, suggestion
-from ..tasks.graders.answers import HEDGE, Answer, final_answer, is_denied, marked_answer, was_cut
+from ..tasks.graders.answers import HEDGE, Answer, after_reasoning, final_answer, is_denied, marked_answer
 from ..tasks.graders.bounded import bounded
 from ..tasks.graders.numerals import lone_number, stated_number
 from ..tasks.graders.rewards import math
@@ -74,7 +74,7 @@ class Gem(gymnasium.Env):
     def _grade(self, reply: str) -> float:
         """The reward for a question's answer, which must be marked as GEM's prompt asks."""
         mark = "<answer>" if self._is_quiz and "tagged" in self.game.extractor.__name__ else "\\boxed"
-        if was_cut(reply) or mark not in reply or not (answer := marked_answer(reply)):
+        if mark not in (finished := after_reasoning(reply)) or not (answer := marked_answer(finished)):
             return 0.0
         if self._is_math:
             return math(reply, {"answer": self.game.answer})

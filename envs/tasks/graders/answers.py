@@ -7,7 +7,6 @@ together, as "41 or 42", so that a grader sees the hedge and not only its last p
 import re
 from collections import deque
 from collections.abc import Iterator
-from itertools import groupby
 from typing import Literal, NamedTuple
 
 HEDGE = re.compile(r"\b(?:or|maybe|perhaps|possibly|alternatively|otherwise|(?:could|might|may)(?: also)? be)\b", re.I)
@@ -102,11 +101,10 @@ def find_answer(reply: str, words: bool = False) -> Answer:
 def marked_answer(text: str, words: bool = False) -> str | None:
     """What tags, a box or a `####` line hold, or None if `text` has no such mark."""
     if (tagged := _tagged(text)) is not None:
-        boxed = _boxed(tagged)
-        return boxed[0] if boxed else tagged.removeprefix("#### ")
-    if boxed := _boxed(text):
-        later = _after_hashes(text[boxed[1] :], words=False)
-        return later if later and _FIGURE.search(later) else boxed[0]
+        return _with_rivals(tagged, boxes) if (boxes := _last_boxes(tagged)) else tagged.removeprefix("#### ")
+    if boxes := _last_boxes(text):
+        later = _after_hashes(text[boxes[-1].end :], words=False)
+        return later if later and _FIGURE.search(later) else _with_rivals(text, boxes)
     return _after_hashes(text, words)
 
 
@@ -117,29 +115,15 @@ def is_denied(text: str, start: int, end: int) -> bool:
 
 def _with_lists_joined(text: str) -> str:
     """Lines or sentences in a row that say the same of different values become one, as in "It is 41 or 42"."""
-    pieces = []
-    for wording, run in groupby(_STATEMENT.findall(text), lambda statement: _wording(statement[1])):
-        run = list(run)
-        if wording is None or len(run) == 1:
-            pieces += map("".join, run)
-        else:
-            parts = [_around_value(statement) for _, statement in run]
-            pieces += run[0][0], parts[0][0], " or ".join(dict.fromkeys(part[1] for part in parts)), parts[0][2]
-    return "".join(pieces)
-
-
-def _around_value(statement: str) -> tuple[str, ...]:
-    """The text before a statement's only value, the value and the text after it; or nothing if it has no such value."""
-    found = _ONE_NUMBER.fullmatch(statement) or _ONE_WORD.fullmatch(statement)
-    return found.groups() if found else ()
-
-
-def _wording(statement: str) -> tuple[bool, list[str]] | None:
-    """Equal for statements that differ only in their value."""
-    if not (parts := _around_value(statement)):
-        return None
-    words = re.findall(r"\w++", f"{parts[0]} {parts[2]}".lower())
-    return parts[1].isalpha(), [word for word in words if word not in _FILLER]
+    pieces, values, previous = [], {}, None
+    for lead, statement in _STATEMENT.findall(text):
+        found = _ONE_NUMBER.fullmatch(statement) or _ONE_WORD.fullmatch(statement)
+        before, value, after = found.groups() if found else (statement, "", "")
+        wording = found and (found.re, set(re.findall(r"\w++", f"{before} {after}".lower())) - _FILLER)
+        if not wording or wording != previous:
+            pieces.append((lead + before, values := {}, after))
+        values[value], previous = None, wording
+    return "".join(before + " or ".join(values) + after for before, values, after in pieces)
 
 
 class _Mark(NamedTuple):
@@ -159,15 +143,11 @@ def _tagged(text: str) -> str | None:
     return _with_rivals(text, marks) if marks else None
 
 
-def _boxed(text: str) -> tuple[str, int] | None:
-    """The last box's answer, and where that box ends."""
+def _last_boxes(text: str) -> deque[_Mark]:
     if "\\boxed" not in text and "\\fbox" not in text:
-        return None
-    marks = deque(_boxes(text), _MOST_PARTS) or deque(
-        (_Mark(*box.span(), box[1].rstrip(".")) for box in _BARE_BOX.finditer(text)), _MOST_PARTS
-    )
-    end = marks[-1].end if marks else 0
-    return (_with_rivals(text, marks), end) if marks else None
+        return deque()
+    bare = (_Mark(*box.span(), box[1].rstrip(".")) for box in _BARE_BOX.finditer(text))
+    return deque(_boxes(text), _MOST_PARTS) or deque(bare, _MOST_PARTS)
 
 
 def _boxes(text: str) -> Iterator[_Mark]:

@@ -15,6 +15,7 @@ LONGEST = 4000
 _PLACES = 6
 """A decimal stands for an exact value if it is right to this many places, and to about as many significant digits."""
 _SPAN = re.compile(r"(?<!\\)\$\$([^$]++)\$\$|(?<!\\)\$(?! )([^$\n]++)(?<! )\$(?!\d)|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.S)
+_LIST_GAP = re.compile(r",? ?(?:and|or)? ?|.{0,20}\bor\b.{0,20}")
 _NAMES = "sqrt|arcsin|arccos|arctan|sinh|cosh|tanh|sin|cos|tan|cot|sec|csc|log|exp|ln|pi"
 _WORD = re.compile(
     rf"(?<![\\\w{{])(?!(?:{_NAMES}|and|mod|inf|abc|xyz)\b)(?:[a-z]{{3,}}+|so|is|it|we|of|be)(?![\w(^]| ?\+)", re.I
@@ -87,7 +88,7 @@ def _formula(answer: Answer) -> Number | str | None:
     if not spans or re.search(r"\d", text[spans[-1].end() :]):
         return stated_number(answer) or _closing_formula(text) or text
     first = len(spans) - 1
-    while first and re.fullmatch(r",? ?(?:and|or)? ?|.{0,20}\bor\b.{0,20}", _gap(text, spans, first)):
+    while first and _LIST_GAP.fullmatch(text, spans[first - 1].end(), spans[first].start()):
         first -= 1
     start, end = spans[first].start(), spans[-1].end()
     is_open = re.search(r"(?:\bthan|\d,? or) \Z", text[:start]) or HEDGE.match(text[end:].lstrip(", "))
@@ -95,10 +96,6 @@ def _formula(answer: Answer) -> Number | str | None:
         return None
     formula = ", ".join(span[span.lastindex or 0].strip() for span in spans[first:])
     return lone_number(formula) or formula
-
-
-def _gap(text: str, spans: list[re.Match[str]], at: int) -> str:
-    return text[spans[at - 1].end() : spans[at].start()]
 
 
 def _closing_formula(text: str) -> str:

@@ -12,13 +12,14 @@ from fractions import Fraction
 from numbers import Real
 from typing import Any
 
+from ...contract import Action
 from ...support.errors import UsageError
 from ...support.loading import check_arguments, load_object, name_of, require, suggestion
 from ..files.columns import Columns
 from .answers import after_reasoning, find_answer, marked_answer
 from .bounded import bounded
 from .formulas import LONGEST, has_value, is_prose
-from .judge import judge, judge_api
+from .judge import judge
 from .numerals import Number, lone_number, stated_number, without_text_commands
 
 _KEY_SETTING = "reward = {name = ..., key = ...}"
@@ -103,9 +104,8 @@ def number(reply: str, task: Any, *, key: str = "answer", tolerance: float | Non
     Without one, a whole number must be met exactly, and any other to within the rounding of a float.
     """
     wanted = [_gold_number(str(gold)) for gold in _references(task, key)]
-    if (given := stated_number(find_answer(reply))) is None:
-        return 0.0
-    for ours, theirs in (pair for gold in wanted for pair in given.beside(gold)):
+    given = stated_number(find_answer(reply))
+    for ours, theirs in (pair for gold in wanted if given for pair in given.beside(gold)):
         allowed = 1e-9 * (theirs.denominator > 1) if tolerance is None else tolerance
         if abs(ours - theirs) <= Fraction(allowed) * abs(theirs):
             return 1.0
@@ -169,5 +169,5 @@ def load_reward(reward: Any) -> functools.partial[Any]:
         raise UsageError(f"the reward {name_of(name)} must be a function of (reply, task)")
     check_arguments(function, options, f"the reward {name_of(name)} is called with (reply, task)", positional=2)
     if function is judge:
-        judge_api(**options)
+        judge(Action(stop="length"), None, **options)
     return functools.partial(function, **options)

@@ -84,7 +84,7 @@ def test_textarena_plays_against_a_given_opponent_from_either_seat(player, moves
     env.reset(seed=0)
     results = [env.step(f"[{move}]") for move in moves.split()]
     assert [result[1:3] for result in results] == [(0, False)] * (len(results) - 1) + [(reward, True)]
-    assert f"[Collector {1 - player}] [" in results[0][0]
+    assert f"[Player {1 - player}] [" in results[0][0]
 
 
 def test_textarena_seats_the_agent_by_seed_and_asks_for_a_missing_opponent():
