@@ -16,6 +16,7 @@ import tomli_w
 import torch
 import training
 from safetensors.torch import load_file
+from speaking import chat_of
 from training import lines
 
 from turngym.cli.main import main
@@ -61,9 +62,9 @@ from turngym.rl import TrainConfig, Trainer
 RUNS = "tools", "task"
 def train(name, folder, steps, exact):
     env, args = (ToolEnv, {"tools": [Search([{"text": "red"}])]}) if name == "tools" else (TaskEnv, {})
-    settings = {"model": str(Path(__file__).with_name("model")), "env": env, "env_args": args | {"reward": exact}}
+    settings = {"model": str(Path(__file__).with_name("caller")), "env": env, "env_args": args | {"reward": exact}}
     settings |= {"tasks": [{"prompt": "red", "answer": "red"}], "groups": 1, "group_size": 2, "eval_interval": 0}
-    settings |= {"interaction": {"max_response_length": 2, "max_prompt_length": 4096}, "dtype": "float32"}
+    settings |= {"interaction": {"max_response_length": 2}, "dtype": "float32"}
     return Trainer(TrainConfig(**settings, steps=steps, output_dir=folder)).learn()
 """
 PLAYED = {"env": "game.py:Game", "groups": 2, "group_size": 4}
@@ -91,6 +92,7 @@ def released(tmp_path_factory):
     (folder / "game.py").write_text(GAME)
     (folder / "objects.py").write_text(OBJECTS)
     (folder / "tasks.jsonl").write_text("".join(json.dumps({"prompt": f"red {n}"}) + "\n" for n in range(20)))
+    tiny.folder(folder / "caller", tokenizer=chat_of("qwen2_5").tokenizer, max_position_embeddings=2048)
     shared = {"model": tiny.folder(folder / "model", tokenizer=training.tokenizer(), initializer_range=0.1)}
     shared |= {"steps": 2, "dtype": "float32", "device": "cpu", "eval_interval": 0, "optimizer": {"lr": 1e-3}}
     for name, settings in RUNS.items():
