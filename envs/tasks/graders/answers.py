@@ -18,8 +18,8 @@ _MOST_PARTS = 32
 _NOT = r"(?:\bnot|\bcannot|n['\u2019]t|\bnever|\bnor)"
 _DOUBT = (
     rf"(?:{_NOT} (?:think|believe|say|mean|know|sure|certain|true)|\b(?<!no )(?<!n't )(?<!not )doubt|\bunlikely"
-    r"|\bimpossible|\bsuppose|\bassume)(?: that| if| whether)? (?:it|this|that|[a-z]|the(?: \w++){1,2}?)"
-    r"(?:['\u2019]s| is| equals| ?=| \w++ be)"
+    r"|\bimpossible|\bsuppose|\bassume|\bif(?= the answer))(?: that| if| whether)?"
+    r" (?:it|this|that|[a-z]|the(?: \w++){1,2}?)(?:['\u2019]s| is| equals| ?=| \w++ be)"
 )
 _DENIAL_BEFORE = re.compile(
     rf"(?:{_NOT}(?: be)?(?: equal(?: to)?| exactly)?|{_DOUBT}|\banything but|\banswer is at (?:least|most))"
@@ -108,9 +108,9 @@ def marked_answer(text: str, words: bool = False) -> str | None:
     return _after_hashes(text, words)
 
 
-def is_denied(text: str, start: int, end: int) -> bool:
-    """Whether the words around `text[start:end]` say that it is not the answer, or doubt that it is."""
-    return bool(_DENIAL_BEFORE.search(text, max(start - 80, 0), start) or _DENIAL_AFTER.match(text, end))
+def is_denied(text: str, start: int, end: int | None = None) -> bool:
+    """Whether the words before `start`, or after `end`, say that what stands there is not the answer, or doubt it."""
+    return bool(_DENIAL_BEFORE.search(text, max(start - 80, 0), start) or (end and _DENIAL_AFTER.match(text, end)))
 
 
 def _with_lists_joined(text: str) -> str:
@@ -167,7 +167,7 @@ def _boxes(text: str) -> Iterator[_Mark]:
 def _with_rivals(text: str, marks: deque[_Mark]) -> str:
     """The last mark's answer, with those that stand beside it. One that the reply went on to revise is left out."""
     first = last = marks.pop()
-    if not last.text or is_denied(text, last.start, last.end):
+    if not last.text or is_denied(text, last.start):  # Words after a mark may be the question's: which one is wrong?
         return ""
     parts, joint = [last.text], ", "
     while marks and len(gap := text[marks[-1].end : first.start]) <= _NEAR:
@@ -221,10 +221,8 @@ def _labelled(text: str, words: bool) -> str | None:
     line = rest.partition("\n")[0]
     clause = line[: end.start()] if (end := _CLAUSE_END.search(line)) else line
     after = rest[len(clause) :]
-    if not clause or _REVISION.search(after):
+    if not clause or _REVISION.search(after) or is_denied(text, label.end()):
         return None
-    if _DENIAL_BEFORE.search(text, max(label.start() - 80, 0), label.end()):
-        return ""
     if HEDGE.match(after.lstrip(".!,\n ")):
         return " ".join(rest[: len(clause) + _NEAR].split())
     if words or not re.search(r"\d", rest):

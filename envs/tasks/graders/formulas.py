@@ -105,7 +105,7 @@ def _closing_formula(text: str) -> str:
     word = words[-1]
     formula = text[word.end() :].lstrip(":, ")
     is_open = word[0].lower() in ("than", "least", "most") or HEDGE.search(text[-len(formula) - 20 :])
-    return "" if is_open or is_denied(text, len(text) - len(formula), len(text)) or lone_number(formula) else formula
+    return "" if is_open or is_denied(text, len(text) - len(formula)) or lone_number(formula) else formula
 
 
 def _words(text: str) -> str:

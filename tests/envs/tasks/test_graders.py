@@ -74,6 +74,7 @@ DENIALS = [
     "Suppose the answer is @. Then we get a contradiction.",
     r"It is not $\boxed{@}$",
     r"I don’t think the answer is \boxed{@}.",
+    "If the answer is @, then we fail.",
     "It cannot be @.",
     "It is anything but @",
     "The answer is at least @",
@@ -114,13 +115,18 @@ def test_a_hedge_earns_nothing_for_either_part(grader):
 )
 def test_an_answer_that_is_denied_or_doubted_earns_nothing(grader, answer):
     right = ["I don't know why, but the answer is @.", "I don't doubt that the answer is @.", "The answer is @, not 7."]
-    right += [r"The number who are not sure is \boxed{@}.", "The answer is @.\nThe answer is @."]
+    right += [
+        r"The number who are not sure is \boxed{@}.",
+        "The answer is @.\nThe answer is @.",
+        r"So \boxed{@} is wrong.",
+    ]
     assert not misgraded(grader, answer, *([each.replace("@", answer) for each in kind] for kind in (right, DENIALS)))
 
 
 @pytest.mark.parametrize("grader", ["number", "math"])
 def test_lines_of_working_are_no_hedge(grader):
     working = ["6*7\n= 42", "40 + 1 = 41\n41 + 1 = 42", "Half of 84\n42", "Step 1\n42", "x = 41\ny = 42"]
+    working += ["Assume the answer is x. Then 2x = 84, so x = 42.", "Suppose the answer is 41. It fails, so it is 42."]
     assert not misgraded(grader, 42, [*working, "Answer: 42\n\n1. First we add.", "It is 42, not 41."], [])
 
 
