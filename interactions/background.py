@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import functools
 import gc
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator
@@ -61,9 +62,11 @@ def iterate[T](
         with suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(callback)
 
+    @functools.cache  # once: a generator that is open at exit is closed later, when this module's names are gone
     def stop() -> None:
         tell(task.cancel)
         thread.join()
+        atexit.unregister(stop)
 
     thread = threading.Thread(target=serve, name="turngym-rollout", daemon=True)
     release_threads()
@@ -76,7 +79,6 @@ def iterate[T](
         task.result()
     finally:
         stop()
-        atexit.unregister(stop)
 
 
 def wait_for[T](work: Coroutine[Any, Any, T]) -> T:

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 PROGRAM = """
 import tiny
 from games import Chatter
@@ -15,7 +17,8 @@ print(next(episodes).end)
 """
 
 
+@pytest.mark.slow
 def test_a_program_that_leaves_a_rollout_open_exits_cleanly():
     tests = Path(__file__).parents[1]
     done = subprocess.run([sys.executable, "-c", PROGRAM], cwd=tests, capture_output=True, text=True, timeout=300)
-    assert (done.returncode, done.stdout) == (0, "terminated\n"), done.stderr
+    assert (done.returncode, done.stdout, done.stderr) == (0, "terminated\n", "")
