@@ -16,7 +16,7 @@ from pydantic import BaseModel
 from .contract import Action, End, Step, Stop, ToolCall
 from .http.remote import TOKEN_ENV
 from .http.serving import Answer, HttpServer, Post, Routes
-from .pool.instance import Instance, Pending
+from .pool.instance import Instance
 from .pool.pool import EnvPool
 from .support.errors import CrashError, EnvError, UsageError
 
@@ -113,7 +113,10 @@ class EnvServer(HttpServer):
                 session.instance = await session.lease.enter_async_context(self._pool.lease(call.seed))
             if session.instance is None:
                 return _error(409, "the episode has ended: reset first")
-            result = await self._start(session.instance, method, call)
+            action = Action(str(call.action), str(call.reasoning), call.stop, call.tool_calls)
+            action.said, action.usage = call.said, call.usage
+            arguments = {"reset": (call.seed, call.options), "step": (action,), "finish": (call.end,)}[method]
+            result: Step = await getattr(session.instance, method)(*arguments, self._call_timeout)
             ended = method == "finish" or result.terminated or result.truncated
             return 200, {name: getattr(result, name) for name in Step.__slots__}
         except (EnvError, UsageError) as error:
@@ -123,15 +126,6 @@ class EnvServer(HttpServer):
             session.used = time.monotonic()
             if ended:
                 await session.release()
-
-    def _start(self, instance: Instance, method: str, call: _Call) -> Pending:
-        if method == "reset":
-            return instance.reset(call.seed, call.options, self._call_timeout)
-        if method == "finish":
-            return instance.finish(call.end, self._call_timeout)
-        action = Action(str(call.action), str(call.reasoning), call.stop, call.tool_calls)
-        action.said, action.usage = call.said, call.usage
-        return instance.step(action, self._call_timeout)
 
     async def _close(self, key: str) -> None:
         if session := self._sessions.pop(key, None):

@@ -44,6 +44,19 @@ def claim_step(folder: Path, step: int) -> bool:
     return False
 
 
+def tokenizer_file(folder: Path, fingerprint: str) -> Path:
+    return Path(folder).expanduser() / f"tokenizer-{fingerprint}.json"
+
+
+def keep_tokenizer(folder: Path, agent: Any) -> None:
+    """Save the agent's fast tokenizer beside its episodes, once, so that their tokens can be read without the model."""
+    backend = getattr(getattr(agent, "tokenizer", None), "backend_tokenizer", None)
+    if backend and hasattr(agent, "fingerprint") and not (file := tokenizer_file(folder, agent.fingerprint)).exists():
+        partial = file.with_suffix(f".{os.getpid()}.tmp")
+        partial.write_text(backend.to_str(), encoding="utf-8")
+        partial.replace(file)
+
+
 def to_line(episode: Episode) -> str:
     """An episode as one line of JSON, without the line break, and without any secret."""
     record = {"format": FORMAT} | {key: getattr(episode, key) for key in _EPISODE_KEYS}

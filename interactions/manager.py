@@ -14,11 +14,10 @@ from ..envs.mixture import shared_columns
 from .background import iterate, rare_collections, wait_for
 from .config import InteractionConfig
 from .episode import Episode, in_order
-from .files import EpisodeWriter, claim_step, step_file
+from .files import EpisodeWriter, claim_step, keep_tokenizer, step_file
 from .judging import Judge
 from .play import Player
 from .schedule import derive, task_row, task_seed
-from .vocabulary import keep_tokenizer
 
 if TYPE_CHECKING:
     from .batch import InteractionDataProto

@@ -4,8 +4,7 @@ The run decides which episodes there are, so groups, steps and evaluation work a
 """
 
 import asyncio
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, FiniteFloat
 
@@ -24,8 +23,7 @@ class _Verdict(BaseModel):
     outage: bool = False
 
 
-@dataclass
-class _Offer:
+class _Offer(NamedTuple):
     """An episode that the run wants played."""
 
     key: str

@@ -10,8 +10,7 @@ import inspect
 import secrets
 import ssl
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 
@@ -25,8 +24,7 @@ from ..support.signatures import signature_of
 _BUDGET_SPENT = "the episode has reached its budget"
 
 
-@dataclass
-class _Asked:
+class _Asked(NamedTuple):
     request: ChatRequest
     answer: asyncio.Future[Answer]
     gone: Callable[[], bool]

@@ -13,17 +13,14 @@ from ..support.processes import Forker, StopWorker, Worker
 from .host import CLOSE_TIMEOUT, SeededHost, failure
 
 
-class ProcessHosts:
+class ProcessHosts(Forker):
     """Makes the hosts of one source."""
 
     def __init__(self, source: Source) -> None:
-        self.forker = Forker(source.name, functools.partial(_serve, source), source.preload)
+        super().__init__(source.name, functools.partial(_serve, source), source.preload)
 
     def make(self) -> ProcessHost:
-        return ProcessHost(self.forker)
-
-    def close(self) -> None:
-        self.forker.close()
+        return ProcessHost(self)
 
 
 class ProcessHost:

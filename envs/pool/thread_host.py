@@ -16,7 +16,7 @@ from ..sources import Source
 from ..support.background import Job, Stopped, in_thread
 from ..support.errors import EnvError, UsageError
 from .host import Host, LocalHost, SeededHost
-from .process_host import ProcessHost, ProcessHosts
+from .process_host import ProcessHosts
 
 
 class ThreadHosts:
@@ -42,18 +42,18 @@ class ThreadHosts:
         self._make_apart = None  # Its helper stays for the next pool, which need not wait for the imports again.
 
     def _way_apart(self) -> Callable[[], Host]:
-        source, forker = self.source, None
+        source, processes = self.source, None
         if not source.borrowed:
             with contextlib.suppress(UsageError):  # It cannot be pickled, or this system cannot fork.
-                forker = ProcessHosts(source).forker.lasting()
+                processes = ProcessHosts(source).lasting()
         if source.preload is None:  # A suite's users cannot change how it draws.
-            way = "each instance has a process of its own" if forker else "its instances take turns"
+            way = "each instance has a process of its own" if processes else "its instances take turns"
             warnings.warn(
                 f"{source.name} seeds the global generator of {self.seeded}, so {way}. "
                 "To play side by side in threads, draw from self.np_random",
                 stacklevel=1,
             )
-        return lambda: ProcessHost(forker) if forker else _TurnTakingHost(source)
+        return processes.make if processes else lambda: _TurnTakingHost(source)
 
 
 class ThreadHost:

@@ -20,7 +20,7 @@ import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import recv_handle, send_handle
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -31,7 +31,7 @@ from .signatures import pickled, recipe_of
 
 _GRACE = 1.0
 """Seconds that a worker has to clean up, once it is told to stop."""
-_lasting: dict[Any, Forker] = {}
+_lasting: dict[Any, Any] = {}
 
 
 class WorkerDiedError(CrashError):
@@ -52,7 +52,7 @@ class Forker:
         self._lock = threading.RLock()
         self._helper: subprocess.Popen[bytes] | None = None
 
-    def lasting(self) -> Forker:
+    def lasting(self) -> Self:
         """This forker, or the last one that was asked, if a new helper would do just what that one's has done.
 
         Its users do not close it. It ends with the program, or once another has taken its place and none holds it.

@@ -15,8 +15,7 @@ from ...envs import UsageError
 from ...envs.support.redaction import hide, scrub
 from ..diagnoses import diagnose
 from ..episode import Episode, lines_of
-from ..files import from_record
-from ..vocabulary import tokenizer_file
+from ..files import from_record, tokenizer_file
 from .index import FILE, Filter, Index, Progress
 
 _LOGS = {"metrics.jsonl": "", "evaluations.jsonl": "eval/"}

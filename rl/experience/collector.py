@@ -20,8 +20,7 @@ from ...envs.tasks.files.columns import Columns, prompt_keys
 from ...envs.tasks.holdout import TaskSet
 from ...interactions import Episode, EpisodeWriter, InteractionConfig, InteractionManager
 from ...interactions.episode import in_order
-from ...interactions.files import step_file
-from ...interactions.vocabulary import keep_tokenizer
+from ...interactions.files import keep_tokenizer, step_file
 from ..config.files import merged
 from ..config.settings import RolloutConfig, TrainConfig
 from ..run.splits import split_tasks
