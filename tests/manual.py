@@ -91,6 +91,9 @@ class Reader(contextlib.ExitStack):
     def _json(self, text, _):
         json.loads(text)
 
+    def _text(self, text, _):
+        """A sample of output, with nothing to run."""
+
     def _console(self, text, _):
         line, _, shown = text.removeprefix("$ ").partition("\n")
         with contextlib.redirect_stdout(io.StringIO()) as out:
