@@ -79,14 +79,14 @@ def bench(config: TrainConfig, log_fn: Log | None = None, **hooks: TextFunction)
     return results
 
 
-def _weight_sync(config: TrainConfig, logit_mask: Any) -> WeightSync:
+def _weight_sync(config: TrainConfig, logit_mask: Any) -> WeightSync[Any]:
     agent = model_agent(config)
     if config.lora:
         agent.model = prepare(agent.model, config, agent.dtype).model
     if logit_mask is not None:
         agent.logit_mask = torch.as_tensor(logit_mask, dtype=torch.bool)
     if config.backend != "vllm":
-        return WeightSync(agent, ModelCopier(agent.model))
+        return WeightSync(agent, ModelCopier(agent.model), agent)
     return VllmSync(agent, ModelCopier(agent.model), config, lambda: weights_file(config, 0).parent)
 
 

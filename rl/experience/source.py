@@ -63,7 +63,7 @@ class EpisodeSource(AbstractContextManager):
         if self.config.backend == "vllm":
             self.sync = VllmSync(self.agent, copier, self.config, lambda: self.folder.path, self.ranks.leads)
         else:
-            self.sync = (CopySync if is_busy else WeightSync)(self.agent, copier)
+            self.sync = (CopySync if is_busy else WeightSync)(self.agent, copier, self.agent)
 
     @property
     def ready(self) -> bool:

@@ -33,13 +33,12 @@ _TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
-class WeightSync:
-    """No sync at all: the model itself plays, which always has the latest weights and cannot play during an update."""
+class WeightSync[Player: TokenAgent]:
+    """No sync at all, for a model that plays itself: it has the latest weights, and cannot play during an update."""
 
-    def __init__(self, trained: ModelAgent, copier: ModelCopier) -> None:
-        self.trained, self._copier = trained, copier
-        self.agent: Any = trained
-        """The one that plays."""
+    def __init__(self, trained: ModelAgent, copier: ModelCopier, agent: Player) -> None:
+        """`agent` plays with the weights of `trained`."""
+        self.trained, self._copier, self.agent = trained, copier, agent
 
     def capture(self) -> Install:
         """Take the trained weights as they are now. The result gives them to `agent`, later and on any thread."""
@@ -49,7 +48,7 @@ class WeightSync:
         pass
 
 
-class CopySync(WeightSync):
+class CopySync(WeightSync[ModelAgent]):
     """A second model, in the compute precision. It shares the frozen weights unless those are sharded."""
 
     def capture(self) -> Install:
@@ -65,7 +64,7 @@ class CopySync(WeightSync):
         return install
 
 
-class VllmSync(WeightSync):
+class VllmSync(WeightSync[VllmAgent]):
     """vLLM servers, which read each version from a folder under `place`. Only the rank that `leads` syncs them."""
 
     def __init__(
@@ -73,9 +72,9 @@ class VllmSync(WeightSync):
     ) -> None:
         if type(trained) is not ModelAgent or trained.chat.seq2seq:
             raise UsageError("backend vllm serves decoder-only transformers models; use backend builtin")
-        super().__init__(trained, copier)
+        context = _context(config, trained.max_context)
+        super().__init__(trained, copier, VllmAgent(trained.chat, context, trained.dtype, config.vllm))
         self._settings, self._place, self._leads = config.vllm, place, leads
-        self.agent = VllmAgent(trained.chat, _context(config, trained.max_context), trained.dtype, config.vllm)
         self._adapter = getattr(trained.model, "active_peft_config", None)
         if self._adapter and not (self._adapter.base_model_name_or_path or config.vllm.urls):
             raise UsageError("vLLM loads the model under LoRA by itself, so `model` must be a hub name or a folder")
@@ -106,17 +105,15 @@ class VllmSync(WeightSync):
         if place:
             make_folder(place)
         # A run deletes what is left of `.partial` folders when it resumes.
-        self.agent.exports = tempfile.TemporaryDirectory(
-            prefix="vllm-", suffix=".partial", dir=place and place.resolve()
-        )
+        self.agent.exports = tempfile.TemporaryDirectory(".partial", "vllm-", place and place.resolve())
+        self._exports = Path(self.agent.exports.name)
         if settings.urls:
-            Path(self.agent.exports.name).chmod(0o755)  # The servers may be another user's.
+            self._exports.chmod(0o755)  # The servers may be another user's.
             self.agent.sampler.servers = [Server(url, settings.timeout) for url in settings.urls]
             if _is_tied(model) and all(weight.requires_grad for weight in model.parameters()):
                 self._prove_head_follows(model)
             return self._sync(model, probe)
-        tokenizer = Path(self.agent.exports.name, "tokenizer")
-        self.trained.tokenizer.save_pretrained(tokenizer)
+        self.trained.tokenizer.save_pretrained(tokenizer := self._exports / "tokenizer")
         arguments = ["--tokenizer", str(tokenizer)]
         if self.trained.device.type == "cuda" and not settings.devices:
             arguments += ["--gpu-memory-utilization", "0.3"]
@@ -143,8 +140,8 @@ class VllmSync(WeightSync):
             shutil.rmtree(older)
 
     def _export(self, model: Any) -> Path:
-        Path(self.agent.exports.name).mkdir(exist_ok=True)
-        folder, options = Path(tempfile.mkdtemp(prefix="weights-", dir=self.agent.exports.name)), {}
+        self._exports.mkdir(exist_ok=True)
+        folder, options = Path(tempfile.mkdtemp(prefix="weights-", dir=self._exports)), {}
         if self._adapter:
             options = {"save_embedding_layers": False}
         elif _is_tied(model):  # On a reload, vLLM may keep the old output layer of a model whose embeddings are tied.
