@@ -81,8 +81,9 @@ class EnvServer(HttpServer):
         await asyncio.gather(*map(self._close, list(self._sessions)))
 
     def routes(self) -> Routes:
-        calls = {method: functools.partial(self._answer, method) for method in ("reset", "step", "finish", "close")}
-        return {"/v1/hello": self._hello} | {f"/v1/instances/{{key}}/{method}": to for method, to in calls.items()}
+        methods = "reset", "step", "finish", "close"
+        routes: Routes = {f"/v1/instances/{{key}}/{each}": functools.partial(self._answer, each) for each in methods}
+        return routes | {"/v1/hello": self._hello}
 
     def refuse(self, status: int, message: str) -> Answer:
         return _error(status, message, "error" if status in (400, 408, 413) else "usage")
