@@ -163,7 +163,7 @@ def _copied(value: Any) -> Any:
         return list(map(_copied, value))
     new = copy.copy(value) if isinstance(value, dict | list | set | deque) else value
     if isinstance(new, dict):
-        dict.update(new, {key: _copied(item) for key, item in value.items()})
+        dict.update(new, {key: _copied(item) for key, item in new.items()})
     return new
 
 

@@ -162,10 +162,11 @@ class _Table:
     def _read(self, records: Iterator[Record]) -> None:
         spelled = {each for name in self.names if name for each in (name, name.lower(), name.title(), name.upper())}
         spelled = {form.format(each) for each in spelled for form in ("{}", "\ufeff{}", "{} ")}
+        width, most, may_be_total = len(self.names), self.rules.max_size, _LABEL_AND_FIGURES.fullmatch
         order, totals, notes, after_blank = None, {}, [], False
         for number, cells in records:
             text = "".join(cells)
-            if len(text) > self.rules.max_size:
+            if len(text) > most:
                 raise self.rules.too_large(number, self.unit)
             if not text or text.isspace() or text == "```":
                 after_blank = True
@@ -175,14 +176,20 @@ class _Table:
                 order, notes, after_blank = repeated, [], False
             else:
                 while notes:  # More of the table follows, so they were rows.
-                    self._add(*notes.pop(0), order)
-                if len(self.names) > 1 and _LABEL_AND_FIGURES.fullmatch(text):
+                    line, note = notes.pop(0)
+                    self.cells.append(tuple(self._fitted(line, note, order)))
+                    self.numbers.append(line)
+                if may_be_total(text) and width > 1:
                     totals |= {len(self.cells): cell.strip() for cell in cells if _LABEL.fullmatch(cell)}
-                self._add(number, cells, order)
+                if order or len(cells) != width or not _ERRORS.isdisjoint(cells):
+                    cells = self._fitted(number, cells, order)
+                self.cells.append(tuple(cells))
+                self.numbers.append(number)
                 after_blank = False
         self._drop_totals(totals)
 
-    def _add(self, number: int, cells: list[str], order: list[int] | None) -> None:
+    def _fitted(self, number: int, cells: list[str], order: list[int] | None) -> list[str]:
+        """A cell for each column, in the order of the first header."""
         if len(cells) != (width := len(self.names)):
             # Some programs end a line at its last cell with something in it.
             least = max(self.needed) + 1 if self.needed and self.rules.columns.question else width
@@ -196,8 +203,7 @@ class _Table:
             if cells[column] in _ERRORS:
                 cause = f"its {self.names[column]!r} is the spreadsheet error {cells[column]}; mend the formula"
                 raise self.rules.error(number, self.unit, cause)
-        self.cells.append(tuple(cells))
-        self.numbers.append(number)
+        return cells
 
     def _is_note(self, cells: list[str]) -> bool:
         """Whether a line is one cell such as "Source: ...", where a row has several."""
