@@ -31,7 +31,7 @@ def test_a_run_evaluates_first_last_and_between_on_rows_and_seeds_of_its_own(tmp
     again = evaluate(trainer.config, model=tmp_path / "model", output_dir=tmp_path / "again")
     assert {each.task for each in read_episodes(tmp_path / "again")} == {each.task for each in tested}
     assert {"step": 3, **again} == lines(tmp_path / "evaluations.jsonl")[-1]
-    assert evaluate(trainer.config, tasks=list(range(40)))["episodes"] == 40
+    assert evaluate(trainer.config, tasks=list(range(50)))["episodes"] == 50 - 38
 
 
 def test_training_rows_are_never_passed_off_as_held_out(tmp_path):
