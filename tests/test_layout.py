@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 import subprocess
 import sys
 from collections import defaultdict
@@ -59,6 +60,12 @@ def test_no_two_modules_or_rooms_import_each_other(folder):
                 needs["/".join(source[: depth + 1])].add("/".join(target[: depth + 1]))
     assert needs
     graphlib.TopologicalSorter(needs).prepare()
+
+
+def test_the_reading_path_is_at_most_8000_lines():
+    section = (ROOT / "docs/architecture.md").read_text().split("## A reading path")[1].split("\n## ")[0]
+    files = re.findall(r"`([\w/]+\.py)`", section)
+    assert len(files) > 20 and sum(len((ROOT / file).read_text().splitlines()) for file in files) <= 8000
 
 
 def test_a_folder_is_short_enough_to_read_at_a_glance():
