@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jinja2 import TemplateError
 
-from ...agents import TokenSequence
+from ...agents import TokenAgent, TokenSequence
 from ...agents.chat.omissions import exchanges
 from ...envs import UsageError, load_tasks
 from ...envs.tasks.files.rows import Rows
@@ -134,7 +134,7 @@ class Dataset:
         is_scored = self.schema == "scored" and played.turns and teaches(played) and not self._as_recorded
         return row._replace(env=played.env, success=played.success, outcome=_outcome(played) if is_scored else None)
 
-    def read(self, start: int, count: int, agent: Any, limit: int) -> tuple[list[Episode], int]:
+    def read(self, start: int, count: int, agent: TokenAgent, limit: int) -> tuple[list[Episode], int]:
         """`count` rows from place `start` in the stream, and how many were dropped for exceeding `limit` tokens.
 
         A pair gives two episodes, chosen then rejected. Scored rows get their reward standardised over the data.
@@ -151,7 +151,7 @@ class Dataset:
                 episodes += sides
         return episodes, dropped
 
-    def _episodes(self, row: _Row, agent: Any) -> list[Episode]:
+    def _episodes(self, row: _Row, agent: TokenAgent) -> list[Episode]:
         try:
             return [self._episode(each, row, agent) for each in examples_of(row.rows[row.at], self.schema)]
         except UsageError as error:
@@ -159,7 +159,7 @@ class Dataset:
         except (TemplateError, TypeError, ValueError) as error:
             raise UsageError(f"{row.name}, row {row.at + 1}: the chat template refuses it: {error}") from error
 
-    def _episode(self, example: Example, row: _Row, agent: Any) -> Episode:
+    def _episode(self, example: Example, row: _Row, agent: TokenAgent) -> Episode:
         sequences = _sequences(example, agent)
         turns = [Turn("") for _ in range(1 + max((max(each.turns, default=0) for each in sequences), default=0))]
         reward = ((row.reward or 0.0) - self._scale[0]) / self._scale[1]
@@ -174,7 +174,7 @@ def _outcome(episode: Episode) -> Episode:
     return replace(episode, task=None, info={}, messages=[], turns=turns, sequences=[])
 
 
-def _sequences(example: Example, agent: Any) -> list[TokenSequence]:
+def _sequences(example: Example, agent: TokenAgent) -> list[TokenSequence]:
     chat, played = agent.chat, example.episode
     if played and played.tokenizer == agent.fingerprint and played.sequences:
         return played.sequences

@@ -24,7 +24,7 @@ from .rows import RowRules, Rows
 
 _HEAD = 50
 """The lines of a table that are searched for its header."""
-_TOTAL = r"(?i:(?:grand |sub-?)?total[se]?|sum(?:me)?|gesamt|totaal|合计|合計)(?: \(\d+ \w+\))?"
+_TOTAL = r"(?=[GSTgst合])(?i:(?:grand |sub-?)?total[se]?|sum(?:me)?|gesamt|totaal|合计|合計)(?: \(\d+ \w+\))?"
 _LABEL, _LABEL_AND_FIGURES = re.compile(rf"\s*{_TOTAL}:?\s*"), re.compile(rf"[\W\dE]*+{_TOTAL}[\W\dE]*+")
 _ERRORS = frozenset({"#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!", "#SPILL!", "#CALC!"})
 _NOTE = re.compile(r"(?i)(sources?|notes?|exported|generated|created|printed|(last )?updated)\b|[*#©†]")

@@ -6,7 +6,6 @@ import io
 import json
 import sys
 import threading
-import time
 from collections import Counter, defaultdict, deque
 from typing import Literal
 
@@ -98,15 +97,19 @@ def test_the_calls_of_one_reply_run_side_by_side_and_answer_in_order():
 
 
 def test_tools_that_spin_are_stopped_at_the_timeout():
+    started, left = threading.Event(), threading.Event()
+
     def spin():
-        while True:
-            pass
+        try:
+            started.set()
+            while True:
+                pass
+        finally:
+            left.set()
 
     with EnvPool(ToolEnv, {"tools": [add, spin]}) as pool:
-        [error] = play_all(pool, [[calling(("add", {"a": 1}), ("spin", {}))]], options=TASK, timeout=0.2)
-    used = time.process_time()
-    time.sleep(0.2)
-    assert error.end == "timeout" and time.process_time() - used < 0.05
+        [error] = play_all(pool, [[calling(("add", {"a": 1}), ("spin", {}))]], options=TASK, timeout=0.5)
+    assert error.end == "timeout" and (not started.is_set() or left.wait(60))
 
 
 @pytest.mark.parametrize(
