@@ -1,12 +1,14 @@
 """The global generators of `random`, numpy and torch: noticing who seeds one, and giving an episode its own draws.
 
-A seeding is noticed before it takes effect, and only in a thread or task that asked for that. Drawing costs nothing.
+A seeding is noticed before it takes effect in a thread or task that asked for that, and afterwards in any thread that
+such a one may have started. Drawing costs nothing.
 """
 
 import contextlib
 import functools
 import importlib.machinery
 import inspect
+import itertools
 import random
 import sys
 import threading
@@ -19,10 +21,20 @@ import numpy as np
 
 _IMPORT = importlib.machinery.SourceFileLoader.exec_module.__code__
 _RANDOM = random.Random.seed.__code__, random.Random.setstate.__code__
-_TORCH = "manual_seed", "seed", "set_rng_state"
+_TORCH = "manual_seed", "manual_seed_all", "seed", "set_rng_state"
 
-_watcher: ContextVar[Callable[[str], None] | None] = ContextVar("watcher", default=None)
 _installing = threading.Lock()
+_strays: list[str] = []
+"""The library of each seeding in a thread that nobody watches."""
+_last_noticed: dict[str, int] = {}
+
+
+def _note_stray(library: str) -> None:
+    if not threading.current_thread().name.startswith(("MainThread", "turngym")):
+        _strays.append(library)
+
+
+_watcher: ContextVar[Callable[[str], None] | None] = ContextVar("watcher", default=_note_stray)
 
 
 def watch(noticed: Callable[[str], None] | None) -> None:
@@ -30,6 +42,20 @@ def watch(noticed: Callable[[str], None] | None) -> None:
     with _installing:
         _install()
     _watcher.set(noticed)
+
+
+def look_out() -> Callable[[], str | None]:
+    """Gives a function that names a library which was seeded since, in a way that `watch` could not notice."""
+    count, before = len(_strays), _torch_seed()
+
+    def seeded() -> str | None:
+        nonlocal before
+        if len(_strays) > count:
+            return _strays[-1]
+        before = _torch_seed() if before is None else before  # torch may have been imported since.
+        return "torch" if _torch_seed() not in (before, _last_noticed.get("torch")) else None
+
+    return seeded
 
 
 def seed_all(seed: int) -> None:
@@ -79,6 +105,11 @@ def _torch_generator() -> Any:
     return getattr(sys.modules.get("torch"), "default_generator", None)
 
 
+def _torch_seed() -> Any:
+    """It changes when the generator's own `manual_seed` is called, which is compiled and so cannot be monitored."""
+    return (generator := _torch_generator()) and generator.initial_seed()
+
+
 def _get_state() -> tuple[Any, Any, Any]:
     torch = _torch_generator()
     return random.getstate(), np.random.get_state(legacy=False), torch and torch.get_state()
@@ -123,7 +154,7 @@ class MT19937(np.random.MT19937):
 
 @functools.cache
 def _install() -> None:
-    monitoring = sys.monitoring
+    monitoring, events = sys.monitoring, sys.monitoring.events
     tool = next(tool for tool in (4, 3, 5, 2, 1, 0) if monitoring.get_tool(tool) is None)
 
     def started(code: CodeType, offset: int) -> None:
@@ -132,20 +163,23 @@ def _install() -> None:
         elif _watcher.get() and sys._getframe(1).f_locals["self"] is random.seed.__self__:  # pyright: ignore
             _notice("random")
 
-    def imported(*_: Any) -> None:
-        """An environment may be the first to import torch."""
-        functions = getattr(sys.modules.get("torch.random"), "__dict__", {})
-        for name in functions and _TORCH:
-            if inspect.isfunction(function := inspect.unwrap(functions.get(name, id))):
-                monitoring.set_local_events(tool, function.__code__, monitoring.events.PY_START)
+    def returned(code: CodeType, *_: Any) -> None:
+        """From seeding torch, or from an import: an environment may be the first to import torch."""
+        if code is not _IMPORT:
+            _last_noticed["torch"] = _torch_seed()
+            return
+        for module, name in itertools.product(("torch.random", "torch.cuda.random"), _TORCH):
+            function = inspect.unwrap(getattr(sys.modules.get(module), name, id))
+            if inspect.isfunction(function):
+                monitoring.set_local_events(tool, function.__code__, events.PY_START | events.PY_RETURN)
 
     monitoring.use_tool_id(tool, "turngym")
-    monitoring.register_callback(tool, monitoring.events.PY_START, started)
-    monitoring.register_callback(tool, monitoring.events.PY_RETURN, imported)
+    monitoring.register_callback(tool, events.PY_START, started)
+    monitoring.register_callback(tool, events.PY_RETURN, returned)
     for code in _RANDOM:
-        monitoring.set_local_events(tool, code, monitoring.events.PY_START)
-    monitoring.set_local_events(tool, _IMPORT, monitoring.events.PY_RETURN)
-    imported()
+        monitoring.set_local_events(tool, code, events.PY_START)
+    monitoring.set_local_events(tool, _IMPORT, events.PY_RETURN)
+    returned(_IMPORT)
     if type(np.random.get_bit_generator()) is np.random.MT19937:
         state = np.random.get_state()
         np.random.set_bit_generator(MT19937())

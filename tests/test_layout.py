@@ -1,4 +1,4 @@
-"""Each folder imports only from those below it, nothing imports in a circle, and what needs no model loads no torch."""
+"""Each folder imports only from those before it, nothing imports in a circle, and what needs no model loads no torch."""
 
 import ast
 import graphlib
@@ -27,7 +27,7 @@ def imports_of(file):
 
 
 @pytest.mark.parametrize("folder", FOLDERS)
-def test_a_folder_imports_only_those_below_it_and_relatively(folder):
+def test_a_folder_imports_only_those_before_it_and_relatively(folder):
     allowed, files = FOLDERS[: FOLDERS.index(folder) + 1], list((ROOT / folder).rglob("*.py"))
     wrong = [
         f"{file.relative_to(ROOT)}: {'.'.join(name)}"

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..contract import Step
-from ..seeding import PrivateGenerators, watch
+from ..seeding import PrivateGenerators, look_out, watch
 from ..sources import Source
 from ..support.background import Job, Stopped, in_thread
 from ..support.errors import EnvError, UsageError
@@ -26,6 +26,7 @@ class ThreadHosts:
         self.source = source
         self.seeded: str | None = "random" if source.seeds_globally else None
         """The library whose generator an instance has seeded."""
+        self.seeded_unnoticed = look_out()
         self._make_apart: Callable[[], Host] | None = None
         self._lock = threading.Lock()
 
@@ -86,10 +87,10 @@ class ThreadHost:
         try:
             step = self._local.call(method, *arguments)
         except BaseException:
-            if not self._seeded:
+            if not self._must_move():
                 raise
         else:
-            if not self._seeded:  # The environment may have caught what `_notice` raised.
+            if not self._must_move():  # The environment may have caught what `_notice` raised.
                 self._played.append((method, arguments, _outcome(step)))
                 self.steps_on_loop = self._local.is_async
                 return step
@@ -99,7 +100,7 @@ class ThreadHost:
         """Play a step that `steps_on_loop`, without the detour through a thread."""
 
         def finished(step: Any, error: BaseException | None) -> None:
-            if self._seeded:
+            if self._must_move():
                 moved = in_thread(self._move, "step", (action,))
                 moved.add_done_callback(lambda _: done(moved.exception() or moved.result(), moved.exception()))
             else:
@@ -118,6 +119,11 @@ class ThreadHost:
 
     def abort(self) -> None:
         self._host.abort()
+
+    def _must_move(self) -> bool:
+        seeded = self._hosts.seeded_unnoticed()
+        self._hosts.seeded = self._hosts.seeded or seeded
+        return self._seeded or bool(seeded)
 
     def _notice(self, library: str) -> None:
         if not self._seeded:  # Only once, or an environment that catches everything and tries again would never end.

@@ -32,8 +32,12 @@ def seed_with(way, seed):
         np.random.seed(seed)
     elif way == "numpy.set_state":
         np.random.set_state(np.random.RandomState(seed).get_state())
+    elif way == "random, in a thread":
+        (thread := threading.Thread(target=random.seed, args=[seed])).start()
+        thread.join()
     else:
-        (torch := importlib.import_module("torch")).manual_seed(seed)
+        torch = importlib.import_module("torch")
+        (torch.default_generator if way == "torch's generator" else torch).manual_seed(seed)
         return lambda: torch.rand(()).item()
     return random.random if way.startswith("random") else np.random.random
 
@@ -93,10 +97,13 @@ def seen(episodes):
         (AsyncDice, {"way": "numpy.set_state"}),
         (AsyncDice, {"way": "random", "when": 2}),
         (GuardedDice, {"way": "random"}),
+        (Dice, {"way": "random, in a thread"}),
+        (AsyncDice, {"way": "random, in a thread", "when": 2}),
         (Dice, {"way": "random", "held": threading.Lock()}),
         (AsyncDice, {"way": "numpy", "when": 1, "held": threading.Lock()}),
         pytest.param(Dice, {"way": "torch", "held": threading.Lock()}, marks=pytest.mark.slow),
         pytest.param(Dice, {"way": "torch"}, marks=pytest.mark.slow),
+        pytest.param(Dice, {"way": "torch's generator"}, marks=pytest.mark.slow),
     ],
 )
 def test_every_episode_gets_the_draws_of_its_own_seed(env, arguments):
