@@ -1,4 +1,4 @@
-"""Each folder imports only from those before it, nothing imports in a circle, and what needs no model loads no torch."""
+"""A folder imports only those before it, nothing imports in a circle, and what needs no model loads no torch."""
 
 import ast
 import graphlib
