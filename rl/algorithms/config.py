@@ -102,7 +102,7 @@ class AlgorithmConfig(Settings):
     cache_length: int = option(0, ge=0, only_for="advantage")
     """dapo: the penalty starts this many tokens before the limit; 0 is a fifth of it."""
     max_rounds: int = option(4, ge=1, only_for="sample_strategy:dapo")
-    """dapo: most rounds of play in a step, to find enough groups whose rewards differ."""
+    """dapo: most rollouts in a step, to find enough groups whose rewards differ."""
     omega: float = option(1.0, only_for="advantage:gigpo")
     """gigpo: weight of the turn's advantage beside the episode's."""
     fnorm: Literal["none", "std"] = option("none", only_for="advantage:gigpo")
@@ -112,9 +112,9 @@ class AlgorithmConfig(Settings):
     expert_data_ratio: float = option(0.5, gt=0, only_for="sample_strategy:mix")
     """mix: expert rows for each episode played."""
     n_improve_steps: int = option(4, ge=1, only_for="sample_strategy:rft")
-    """rft: steps from one round of play to the next."""
+    """rft: steps from one rollout to the next."""
     start_percentile: Fraction = option(0.7, only_for="sample_strategy:rft")
-    """rft: the quantile of reward that a sample must reach, just after a round."""
+    """rft: the quantile of reward that a sample must reach, just after a rollout."""
     end_percentile: Fraction = option(0.95, only_for="sample_strategy:rft")
     """rft: the quantile that this rises towards."""
     beta: float = option(0.0, ge=0, only_for="loss:dpo,ilql")

@@ -148,7 +148,7 @@ class TrainConfig(RolloutConfig):
     steps: int = option(
         100, ge=1, free=True, elsewhere="max_steps total_steps total_training_steps num_train_epochs total_epochs"
     )
-    """Rounds of playing and updating. Raising it continues a finished run."""
+    """How many times to play and update. Raising it continues a finished run."""
     data: RowSource = option(None, path="any")
     """For sft, dpo, ilql and mix: a file of episodes, chats or preference pairs, or a folder of episodes."""
     eval_interval: int = option(100, ge=0, free=True, elsewhere="eval_steps test_freq")
