@@ -13,9 +13,10 @@ from pydantic.fields import FieldInfo
 
 from ..agents.settings import Settings, options, sections, traits
 from ..envs import UsageError
+from ..envs.support.loading import question
 from ..rl.config.files import merged, nested, read_settings
 from ..rl.config.settings import TrainConfig
-from ..rl.config.suggestions import near_settings, question
+from ..rl.config.suggestions import near_settings
 
 Values = dict[str, Any]
 

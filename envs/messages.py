@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from .contract import Message
-from .support.values import is_gap, snapshot, to_json, without_arrays
+from .support.values import as_text, is_gap, snapshot, to_json, without_arrays
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 """Where templates and APIs keep the reasoning of a reply."""
@@ -68,6 +68,15 @@ def from_json(value: Any, name: str) -> Any:
         return json.loads(value.strip() or "null") if isinstance(value, str) else value
     except (ValueError, RecursionError) as error:
         raise ValueError(f"`{name}` is text, but not JSON: {error}") from None
+
+
+def with_arguments_as_text(message: Message, ensure_ascii: bool = False) -> Message:
+    """`message` with its calls' arguments as JSON text, which is how APIs and some templates take them."""
+    calls = [
+        call | {"function": call["function"] | {"arguments": as_text(call["function"]["arguments"], ensure_ascii)}}
+        for call in message.get("tool_calls", ())
+    ]
+    return message | {"tool_calls": calls} if calls else message
 
 
 def _message(given: Any) -> Message:

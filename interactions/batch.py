@@ -81,7 +81,8 @@ def collate(episodes: Sequence[Episode], pad_id: int = 0) -> InteractionDataProt
     ids = padded([sequence.tokens for sequence in sequences], pad_id)
     real = padded([np.ones(len(sequence.tokens)) for sequence in sequences], 0)
     owners = [learned[index] for index, _, _ in rows]
-    groups: dict[tuple[int, int], int] = {}
+    numbers: dict[tuple[int, int], int] = {}
+    groups = [numbers.setdefault((episode.step, episode.group), len(numbers)) for episode in owners]
     batch = {
         "prompts": ids[:, :left],
         "responses": ids[:, left:],
@@ -93,9 +94,7 @@ def collate(episodes: Sequence[Episode], pad_id: int = 0) -> InteractionDataProt
         "turn_index": padded([sequence.turns for sequence in sequences], -1),
         "token_rewards": padded([rewards for _, _, rewards in rows], 0, np.float32),
         "episode_index": torch.tensor([index for index, _, _ in rows], dtype=torch.long),
-        "group_index": torch.tensor(
-            [groups.setdefault((e.step, e.group), len(groups)) for e in owners], dtype=torch.long
-        ),
+        "group_index": torch.tensor(groups, dtype=torch.long),
     }
     lists: dict[str, Any] = {"episodes": owners, "inter_histories": [episode.messages for episode in owners]}
     if any(sequence.legal for sequence in sequences):

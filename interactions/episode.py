@@ -9,8 +9,9 @@ from itertools import compress, count
 from typing import Any, Self
 
 from ..agents import TokenSequence
-from ..envs import Action, End, Message, Stop, ToolCall, printable, to_json
+from ..envs import Action, End, Message, Stop, ToolCall, printable
 from ..envs.support.redaction import scrub
+from ..envs.support.values import as_text
 from . import showing
 
 _END_OF_REASONING = re.compile(r"\A\s*(</think>|<channel\|>|\[/THINK])")
@@ -163,16 +164,12 @@ def _line(message: Message, numbered: dict[int, Turn], restarts: bool) -> showin
         role=str(message.get("role")),
         text=text,
         reasoning=reasoning or str(message.get("reasoning_content") or ""),
-        calls=[f"{function.get('name')}({_as_json(function.get('arguments', {}))})" for function in functions],
+        calls=[f"{function.get('name')}({as_text(function.get('arguments', {}))})" for function in functions],
         turns=list(numbered),
         reward=sum(turn.reward for turn in turns) if turns else None,
         notes=notes,
         restarts=restarts,
     )
-
-
-def _as_json(value: Any) -> str:
-    return value if isinstance(value, str) else to_json(value, ensure_ascii=False)
 
 
 def folded(episodes: Sequence[Episode], most: int = 16) -> str:

@@ -10,7 +10,7 @@ from dataclasses import asdict, fields
 from functools import cache
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -165,7 +165,7 @@ def read_episodes(path: str | os.PathLike[str]) -> Iterator[Episode]:
                 yield episode
 
 
-class EpisodeWriter:
+class EpisodeWriter(contextlib.AbstractContextManager["EpisodeWriter"]):
     """Appends to a file, after dropping a last line that a killed writer left unfinished."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -189,9 +189,6 @@ class EpisodeWriter:
 
     def close(self) -> None:
         self._file.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *error: object) -> None:
         self.close()

@@ -8,10 +8,9 @@ from typing import Any
 
 from ..agents import Agent, ContextFullError, Reply, Request, Transcript
 from ..agents.types import assistant_message, is_open
-from ..envs import Action, End, EnvError, EnvPool, Instance, Message, Observation, Step, UsageError, to_json
+from ..envs import Action, CrashError, End, EnvError, EnvPool, Instance, Message, Observation, Step, UsageError, to_json
 from ..envs.checks import LONGEST_TEXT, Checker
 from ..envs.contract import as_messages, text_of
-from ..envs.support.errors import CrashError
 from .config import InteractionConfig
 from .endings import BUDGETS, charge_for_turns_left
 from .episode import Episode, Turn

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, FiniteFloat
 
-from ..envs import EnvError
+from ..envs import CrashError, EnvError
 from ..envs.adapters.own_loop import CompletionServer, LoopEnv
 from ..envs.http.serving import Answer, Post, Routes
 from ..envs.support.background import settle
-from ..envs.support.errors import CrashError
 
 
 class _Verdict(BaseModel):

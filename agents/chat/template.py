@@ -3,7 +3,6 @@
 Content is never control: a control token spelled in content is split by a mark, at which tokenising restarts.
 """
 
-import json
 import re
 import warnings
 from collections.abc import Callable, Iterable
@@ -13,7 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from ...envs import Message, ToolCall, UsageError
-from ...envs.messages import REASONING_KEYS
+from ...envs.messages import REASONING_KEYS, with_arguments_as_text
 from ..types import Tools, assistant_message, common_length, is_open
 from .calls import CALLS_IN_CONTENT
 
@@ -185,7 +184,7 @@ class Template:
         if self.write_calls:
             rest = {key: value for key, value in message.items() if key != "tool_calls"}
             return rest | {"content": message["content"] + self.write_calls([call["function"] for call in calls])}
-        return message | {"tool_calls": list(map(_with_json_text, calls))} if self._wants_json_text else message
+        return with_arguments_as_text(message) if self._wants_json_text else message
 
     def _concatenate(self, messages: list[Message], prompt: bool) -> str:
         parts, text = [], ""
@@ -294,12 +293,6 @@ class Template:
     def tags(self) -> re.Pattern[str]:
         """Matches a control token."""
         return re.compile("|".join(map(re.escape, sorted(self.controls, key=len, reverse=True))) or "(?!)")
-
-
-def _with_json_text(call: dict[str, Any]) -> dict[str, Any]:
-    arguments = call["function"]["arguments"]
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    return call | {"function": call["function"] | {"arguments": text}}
 
 
 def _finder(controls: Iterable[str]) -> re.Pattern[str]:

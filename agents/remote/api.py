@@ -1,32 +1,22 @@
 """An agent behind an OpenAI-compatible chat API. Its episodes hold messages and no tokens."""
 
 import json
-from collections.abc import Mapping
 from typing import Any
 
-from ...envs import Action, Message, Stop, ToolCall
+from ...envs import Action, Stop, ToolCall
 from ...envs.http.chat_api import ChatApi, Completion, TooLongError
+from ...envs.messages import with_arguments_as_text
 from ..types import ContextFullError, Reply, Request, assistant_message, is_open
 
 PREFIX = "openai:"
 
 
 class ApiAgent:
-    """Plays through `base_url`, with at most `max_requests` requests at a time. `extra_body` is added to each."""
+    """Plays through a `ChatApi`, whose `options` are those from `base_url` to `extra_body`."""
 
-    def __init__(
-        self,
-        name: str,
-        base_url: str | None,
-        api_key_env: str | None,
-        max_requests: int,
-        reasoning_effort: str | None = None,
-        extra_body: Mapping[str, Any] | None = None,
-    ) -> None:
+    def __init__(self, name: str, *options: Any) -> None:
         self.name = name.removeprefix(PREFIX)
-        self._api = ChatApi(
-            self.name, base_url, api_key_env, max_requests, reasoning_effort, extra_body, must_be_up=True
-        )
+        self._api = ChatApi(self.name, *options, must_be_up=True)
         self.path = self._api.address
 
     async def reply(self, request: Request) -> Reply:
@@ -41,7 +31,7 @@ def is_api(model: Any) -> bool:
 
 
 def _fields(request: Request) -> dict[str, Any]:
-    sampling, messages = request.sampling, [_sent(message) for message in request.messages]
+    sampling, messages = request.sampling, [with_arguments_as_text(m, ensure_ascii=True) for m in request.messages]
     body: dict[str, Any] = {"messages": messages, "max_completion_tokens": request.max_tokens}
     body["seed"] = request.seed % 2**31
     # Defaults are left out, since reasoning models refuse these keys.
@@ -60,17 +50,6 @@ def _fields(request: Request) -> dict[str, Any]:
     if is_open(request.messages):
         body |= {"continue_final_message": True, "add_generation_prompt": False}
     return body
-
-
-def _sent(message: Message) -> Message:
-    """A message as the API takes it, where a call's arguments are a string of JSON."""
-    calls = [
-        call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
-        if not isinstance(call["function"]["arguments"], str)
-        else call
-        for call in message.get("tool_calls", ())
-    ]
-    return message | {"tool_calls": calls} if calls else message
 
 
 def _read(completion: Completion, request: Request) -> Reply:

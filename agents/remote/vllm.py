@@ -18,10 +18,11 @@ import uuid
 import warnings
 import weakref
 from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Protocol
 
 import torch
 
@@ -65,7 +66,7 @@ class _Scores:
     logprobs: torch.Tensor | None = None
 
 
-class VllmSampler:
+class VllmSampler(AbstractContextManager["VllmSampler"]):
     """Episodes are dealt to the servers in turn, and each stays with the one that has its prefix cached."""
 
     def __init__(self, context: int) -> None:
@@ -78,9 +79,6 @@ class VllmSampler:
         self._homes = weakref.WeakKeyDictionary[Transcript, Server]()
         self._dealt = itertools.count()
         self._scores: dict[Hashable, _Scores] = {}
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *error: object) -> None:
         self._scores = {}

@@ -14,13 +14,13 @@ import threading
 import time
 import weakref
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any, TextIO
 
 import httpx
 
 from ...envs import UsageError
+from ...envs.http.chat_api import tls
 from ...envs.support.loading import how_to_install
 from ...envs.support.redaction import scrub
 
@@ -32,7 +32,6 @@ _TETHER = (
 _TORCHRUN = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
 _SWITCHES = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
 _LONGEST_START = 3600
-_tls = cache(httpx.create_ssl_context)
 
 
 class Server:
@@ -56,7 +55,7 @@ class Server:
         headers = {"Connection": "close"} | ({"Authorization": f"Bearer {key}"} if key else {})
         timeout = httpx.Timeout(self._timeout, connect=min(self._timeout, 10))
         # A connection that fails to open is tried again, so that a hiccup does not cost a server.
-        transport = httpx.AsyncHTTPTransport(uds=self._socket, verify=_tls(), retries=2)
+        transport = httpx.AsyncHTTPTransport(uds=self._socket, verify=tls(), retries=2)
         try:
             async with httpx.AsyncClient(transport=transport, timeout=timeout, trust_env=False) as client:
                 return self._read(await client.request(method, self._address + path, json=body, headers=headers))

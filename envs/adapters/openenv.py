@@ -13,7 +13,7 @@ import httpx
 
 from ..support.errors import EnvError, UsageError
 from ..support.loading import require
-from ..support.values import to_json
+from ..support.values import as_text, to_json
 
 
 class _InvalidMessageError(Exception):
@@ -97,7 +97,7 @@ class OpenEnv(gymnasium.Env):
         if self.observation and self.observation not in observation:
             raise UsageError(f"an observation has the fields {', '.join(observation)}, not {self.observation!r}")
         shown = {
-            name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            name: as_text(value)
             for name, value in observation.items()
             if name == self.observation or (not self.observation and name != "metadata" and value is not None)
         }

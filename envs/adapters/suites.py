@@ -20,8 +20,7 @@ from ..tasks.graders.answers import HEDGE, Answer, after_reasoning, final_answer
 from ..tasks.graders.bounded import bounded
 from ..tasks.graders.numerals import lone_number, stated_number
 from ..tasks.graders.rewards import math
-
-Result = tuple[str, float, bool, bool, dict[str, Any]]
+from ..tasks.task_env import StepResult
 
 
 def _registered(suite: str, name: str, registry: Any) -> Any:
@@ -64,7 +63,7 @@ class Gem(gymnasium.Env):
                 raise EnvError(f"gem:{self.name}: {error}") from None
         return _with_suffix(text, info), info
 
-    def step(self, action: str) -> Result:
+    def step(self, action: str) -> StepResult:
         if self._is_math or self._is_quiz or self.name.startswith("rg:"):
             reward = self._grade(action)
             return "", reward, True, False, {"success": reward >= 1}
@@ -125,7 +124,7 @@ class TextArena(gymnasium.Env):
             raise EnvError(f"textarena:{self.name}: the opponent ended the game before the agent's first move")
         return self._news(self.bare.get_observation()[1]), {"player": self.seat}
 
-    def step(self, action: str) -> Result:
+    def step(self, action: str) -> StepResult:
         done, info = self.game.step(str(action))
         if not (done or self._others_play()):
             return self._news(self.bare.get_observation()[1]), 0.0, False, False, info
@@ -171,7 +170,7 @@ class ReasoningGym(gymnasium.Env):
         self.entry = self.dataset[0]
         return self.entry["question"], {"system": self.system}
 
-    def step(self, action: str) -> Result:
+    def step(self, action: str) -> StepResult:
         reward = _score(self.dataset, final_answer(action), self.entry)
         return "", reward, True, False, {"success": reward >= 1, "answer": self.entry["answer"]}
 

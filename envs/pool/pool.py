@@ -23,7 +23,7 @@ Isolation = Literal["thread", "process", "ray"]
 _ISOLATIONS: dict[str, Callable[[Source], Hosts]] = {"thread": ThreadHosts, "process": ProcessHosts, "ray": RayHosts}
 
 
-class EnvPool:
+class EnvPool(contextlib.AbstractContextManager["EnvPool"]):
     """Lends instances of `env`, at most `max_envs` at a time. It serves one event loop at a time, and outlives it.
 
     `env` may be a mixture: a list of dicts with `env` (or `reward`) and, optionally, `env_args`, `weight`, `name`,
@@ -94,9 +94,6 @@ class EnvPool:
         for idle in self._idle.values():
             idle.clear()
         _close_all(self._live, self._hosts)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *error: object) -> None:
         self.close()

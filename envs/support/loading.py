@@ -156,8 +156,12 @@ def check_arguments(function: Callable[..., Any], arguments: Mapping[str, Any], 
 
 def suggestion(word: str, known: Any) -> str:
     """The end of a message that offers the nearest of the `known` words, if one is near."""
-    nearest = difflib.get_close_matches(word, list(known), n=1)
-    return f"; did you mean {nearest[0]!r}?" if nearest else ""
+    return question([*map(repr, difflib.get_close_matches(word, list(known), n=1))])
+
+
+def question(meant: list[str]) -> str:
+    """The end of a message that offers these."""
+    return f"; did you mean {' or '.join(meant)}?" if meant else ""
 
 
 def format_error(error: BaseException) -> str:

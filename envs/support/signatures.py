@@ -5,6 +5,7 @@ import io
 import sys
 import typing
 from collections.abc import Callable
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -62,8 +63,6 @@ def _portable_annotations(function: Callable[..., Any]) -> dict[str, Any]:
 
     annotations = get_annotations(function, format=Format.STRING)
     for name, annotation in get_annotations(function, format=Format.FORWARDREF).items():
-        try:
+        with suppress(NameError):
             annotations[name] = evaluated(annotation, function)
-        except NameError:
-            continue
     return annotations

@@ -66,6 +66,11 @@ def to_json(value: Any, **options: Any) -> str:
         return json.dumps(_writable(value, levels=4), **options)
 
 
+def as_text(value: Any, ensure_ascii: bool = False) -> str:
+    """Text as it is, and any other value as JSON."""
+    return value if isinstance(value, str) else to_json(value, ensure_ascii=ensure_ascii)
+
+
 def _writable(value: Any, levels: int) -> Any:
     """The fault is sought only some `levels` down, as a cycle has no bottom."""
     try:

@@ -15,7 +15,7 @@ from ..contract import Message, Observation, ToolCall
 from ..support.background import in_thread, interrupt, settle
 from ..support.errors import EnvError, UsageError
 from ..support.redaction import hide, scrub
-from ..support.values import plain_json, to_json
+from ..support.values import as_text, plain_json
 from ..tasks.task_env import StepResult, TaskEnv
 from .toolsets import Tool, Toolset
 
@@ -123,7 +123,7 @@ class ToolEnv(TaskEnv):
                 f"the tool {call.name} returned an image, and the model can be shown only text. "
                 "Have it return a description, or the path of a file"
             )
-        return hide(result if isinstance(result, str) else to_json(result, ensure_ascii=False)), False
+        return hide(as_text(result)), False
 
 
 def _holds_image(value: Any, levels: int = 6) -> bool:

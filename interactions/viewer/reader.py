@@ -5,6 +5,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -123,10 +124,8 @@ class RunReader:
         """The objects of a JSON Lines file, without any line that is damaged or not yet whole."""
         records, wanted = [], holding.encode()
         for line in path.read_bytes().split(b"\n") if self._holds(path) else ():
-            try:
+            with suppress(ValueError, RecursionError):
                 records += [_parse(line)] if wanted in line else []
-            except ValueError, RecursionError:
-                continue
         return [record for record in records if isinstance(record, dict)]
 
 

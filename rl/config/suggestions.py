@@ -8,6 +8,7 @@ from pydantic.fields import FieldInfo
 
 from ...agents.settings import Settings, options, sections, traits
 from ...envs import UsageError
+from ...envs.support.loading import question
 from ..registry import ALGORITHMS
 
 
@@ -34,11 +35,6 @@ def near_settings(name: str, known: Mapping[str, FieldInfo]) -> list[str]:
         if nearest := difflib.get_close_matches(_key(name), map(_key, among), n=1, cutoff=0.75):
             return [each for each in among if _key(each) == nearest[0]]
     return []
-
-
-def question(meant: list[str]) -> str:
-    """The end of a message that offers these."""
-    return f"; did you mean {' or '.join(meant)}?" if meant else ""
 
 
 def _same(name: str, known: Mapping[str, FieldInfo]) -> list[str]:
