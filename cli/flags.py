@@ -67,9 +67,8 @@ def _flag(name: str, field: FieldInfo, group: Group) -> inspect.Parameter:
         consume_multiple=list in kinds,
     )
     annotation: Any = Annotated[shape | None, parameter]
-    return inspect.Parameter(
-        name.replace(".", "__"), inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
-    )
+    keyword = name.replace(".", "__")
+    return inspect.Parameter(keyword, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
 def _value(name: str, field: FieldInfo, value: Any) -> Any:
@@ -144,19 +143,13 @@ def _default(field: FieldInfo) -> str:
 def reference() -> str:
     """The text of docs/settings.md."""
     lines = [
-        "# Settings",
-        "",
+        "# Settings\n",
         "A key can be in a TOML file, given to `TrainConfig`, or a flag: `max_turns` under `[interaction]` is",
         "`--interaction.max-turns`. This page is the output of `python -m turngym.cli.flags`.",
     ]
     for table, kind in {"": TrainConfig, **sections(TrainConfig)}.items():
-        lines += [
-            "",
-            f"## `[{table}]`\n\n{kind.__doc__}" if table else "## Top level",
-            "",
-            "|key|default|meaning|",
-            "|-|-|-|",
-        ]
+        heading = f"`[{table}]`\n\n{kind.__doc__}" if table else "Top level"
+        lines += [f"\n## {heading}\n", "|key|default|meaning|", "|-|-|-|"]
         for name, field in _offered(TrainConfig).items():
             if name.rpartition(".")[0] == table:
                 choices = typing.get_args(field.annotation) if typing.get_origin(field.annotation) is Literal else ()

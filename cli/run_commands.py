@@ -41,7 +41,7 @@ def train(settings: Values, flags: Values) -> None:
         check_sources(config)
     _import_libraries(config)
     if config.mode == "explore":
-        return _explore(config)
+        return show_endings(rl.explore(config, log_fn=_show_claim))
     trainer = TRAINERS[config.trainer](config)
     trainer.observers[0] = Terminal()
     try:
@@ -67,11 +67,8 @@ def _show_outcome(trainer: rl.Trainer) -> None:
         say(f"{best} scored better, and opens as a model too.")
 
 
-def _explore(config: TrainConfig) -> None:
-    def show(stats: dict[str, float]) -> None:
-        say("  ".join([f"{stats['groups']} groups by the weights of step {stats['version']}", *headline(stats)]))
-
-    show_endings(rl.explore(config, log_fn=show))
+def _show_claim(stats: dict[str, float]) -> None:
+    say("  ".join([f"{stats['groups']} groups by the weights of step {stats['version']}", *headline(stats)]))
 
 
 def rollout(settings: Values, flags: Values) -> None:
@@ -159,10 +156,9 @@ def _started(config: RolloutConfig, agent: Agent, label: str) -> Iterator[Path]:
 
 def _finish(variants: dict[str, dict[str, float]], summary: Summary) -> None:
     summary.require_a_turn()
+    shown = "turns/mean", "tokens/sampled"
     for variant, results in variants.items():
-        sizes = [
-            f"{key.split('/')[0]} {results[key]:.1f}" for key in ("turns/mean", "tokens/sampled") if key in results
-        ]
+        sizes = [f"{key.split('/')[0]} {results[key]:.1f}" for key in shown if key in results]
         say("  ".join([*filter(None, [variant]), *headline(results), *sizes]), "bold")
     show_endings(summary)
     if 2 * summary.failed > summary.count:

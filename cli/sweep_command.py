@@ -13,18 +13,12 @@ def sweep(
 ) -> None:
     """Train once for each trial of a sweep file, on Ray Tune, and rank the trials.
 
-    Parameters
-    ----------
-    config
-        A TOML file with the settings that the trials share.
-    file
-        A YAML file in trlX's format.
-    output_dir
-        Where the trials go, in place of the config's.
-    cpus
-        For each trial.
-    gpus
-        For each trial: one if there are any.
+    Args:
+        config: A TOML file with the settings that the trials share.
+        file: A YAML file in trlX's format.
+        output_dir: Where the trials go, in place of the config's.
+        cpus: For each trial.
+        gpus: For each trial: one if there are any.
     """
     settings = read_settings(config) | ({"output_dir": output_dir} if output_dir else {})
     refuse_recorded_objects(settings)

@@ -78,12 +78,11 @@ def proxy(settings: Values, flags: Values) -> None:
     """Serve OpenAI chat completions to agents in other processes, and record their episodes or train on them."""
     if any(key in source for source in (settings, flags) for key in ("env", "reward", "env_isolation")):
         raise UsageError("the proxy's workers play and give the reward: set none of env, reward and env_isolation")
-    own = {
-        key: flags.pop(key, settings.pop(key, ProxyConfig.model_fields[key].default))
-        for key in ("host", "port", "train")
-    }
+    host, port, trains = (
+        flags.pop(key, settings.pop(key, ProxyConfig.model_fields[key].default)) for key in ("host", "port", "train")
+    )
     settings = merged({"interaction": {"reset_timeout": _A_YEAR}}, settings)  # An episode waits for a worker.
     timeout = merged(settings, flags)["interaction"].get("env_timeout", InteractionConfig().env_timeout)
-    with Proxy(own["host"], own["port"], os.environ.get(Proxy.token_env, "").strip(), timeout) as server:
+    with Proxy(host, port, os.environ.get(Proxy.token_env, "").strip(), timeout) as server:
         say(f"{'proxy':<11}{server.url}")
-        (run_commands.train if own["train"] else run_commands.rollout)(settings, flags | {"env": server.environment})
+        (run_commands.train if trains else run_commands.rollout)(settings, flags | {"env": server.environment})

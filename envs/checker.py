@@ -91,11 +91,9 @@ class _Checker:
         else:
             reply = _REPLIES[(game.seed + game.variant + len(game.actions)) % len(_REPLIES)]
         game.actions.append(reply)
-        started = time.perf_counter()
+        action, started = Action(reply, stop="choice" if choices else "eos"), time.perf_counter()
         try:
-            game.steps.append(
-                await game.instance.step(Action(reply, stop="choice" if choices else "eos"), self.timeout)
-            )
+            game.steps.append(await game.instance.step(action, self.timeout))
         except EnvError as error:
             raise EnvError(f"given the reply {reply!r}, {error}") from None
         self.seconds.append(time.perf_counter() - started)

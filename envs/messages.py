@@ -103,9 +103,8 @@ def _is_value(result: Any) -> bool:
     """Whether a tool's result is a number, a record or a list of those, and so neither text nor a message's parts."""
     if isinstance(result, list):
         return bool(result) and all(isinstance(item, str) or _is_value(item) for item in result)
-    return isinstance(result, int | float) or (
-        isinstance(result, dict) and not result.keys() & {"type", "text", *_MEDIA}
-    )
+    is_record = isinstance(result, dict) and not result.keys() & {"type", "text", *_MEDIA}
+    return is_record or isinstance(result, int | float)
 
 
 def _call(given: Mapping[str, Any]) -> dict[str, Any]:

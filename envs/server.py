@@ -141,10 +141,8 @@ class EnvServer(HttpServer):
         while True:
             await asyncio.sleep(min(self._idle_timeout / 4, 60))
             since = time.monotonic() - self._idle_timeout
-            idle = [
-                key for key, each in self._sessions.items() if each.used < since and each.answer and each.answer.done()
-            ]
-            await asyncio.gather(*map(self._close, idle))
+            old = {key: each.answer for key, each in self._sessions.items() if each.used < since}
+            await asyncio.gather(*(self._close(key) for key, answer in old.items() if answer and answer.done()))
             if not self._sessions:
                 self._pool.close()
 

@@ -26,12 +26,8 @@ def diagnose(history: Sequence[Stats]) -> dict[str, str]:
         found["Most replies are cut"] = (
             "Raise interaction.max_response_length, ask for short answers, or turn reasoning off."
         )
-    entropies = (stats.get("entropy") or 0 for stats in history)
-    if (
-        not solved
-        and lately("entropy", lambda entropy: entropy < 0.05)
-        and max(entropies) > 10 * (history[-1].get("entropy") or 0)
-    ):
+    entropies = [stats.get("entropy") or 0 for stats in history]
+    if not solved and lately("entropy", lambda entropy: entropy < 0.05) and max(entropies) > 10 * entropies[-1]:
         found["Entropy has collapsed"] = (
             "The policy no longer explores. Start again with a lower optimizer.lr or a higher algorithm.entropy_coef."
         )

@@ -54,7 +54,7 @@ class Evaluator:
         settings, base = self.config.eval, self.config.interaction
         steered = heads is not None and heads.guide(1.0) is not None
         usual = {
-            "temperature": base.temperature if base.eval_temperature is None else base.eval_temperature,
+            "temperature": base.sampling(validation=True).temperature,
             "top_p": base.top_p,
             "top_k": base.top_k or (20 if steered else 0),
             "beta": settings.beta,
@@ -117,9 +117,8 @@ class Evaluator:
         summary.require_a_turn()
         results = summary.metrics()
         if "reward/mean" in results and self.collector.rewarded:
-            results |= reward_interval(
-                [(summary.reward_of(env, each), each.episodes) for (env, _), each in tasks.items()]
-            )
+            totals = [(summary.reward_of(env, each), each.episodes) for (env, _), each in tasks.items()]
+            results |= reward_interval(totals)
             if "success/mean" in results:
                 results |= success_interval([(each.successes, each.episodes) for each in tasks.values()])
                 results |= pass_at_k([(each.successes, each.episodes) for each in groups.values()])

@@ -133,20 +133,19 @@ def _read(file: Path) -> tuple[TuneConfig, dict[str, Any]]:
     except ValidationError as error:
         raise UsageError(f"{file}, tune_config: {explained(error)}") from None
     for key, entry in space.items():
-        if not (
-            isinstance(entry, dict) and entry.keys() == {"strategy", "values"} and isinstance(entry["values"], list)
-        ):
-            raise UsageError(f"{file}: {key} must have a `strategy` and a list of `values`, and nothing else")
-        strategy, values = entry["strategy"], [_number(value) for value in entry["values"]]
+        match entry:
+            case {"strategy": strategy, "values": list(given)} if len(entry) == 2:
+                values = [_number(value) for value in given]
+            case _:
+                raise UsageError(f"{file}: {key} must have a `strategy` and a list of `values`, and nothing else")
         if strategy not in _STRATEGIES:
             raise UsageError(f"{file}: the strategy of {key} must be one of {', '.join(_STRATEGIES)}, not {strategy!r}")
         if plan.search_alg != "random" and strategy in _UNMODELLED:
             raise UsageError(f"{file}: the strategy {strategy} of {key} needs search_alg random")
         count = 0 if strategy in _STRATEGIES[:3] else 2 + strategy.startswith("q")
         if not values or (count and [type(value) in (int, float) for value in values] != [True] * count):
-            raise UsageError(
-                f"{file}: {strategy} of {key} takes {f'{count} numbers' if count else 'one value or more'}"
-            )
+            wanted = f"{count} numbers" if count else "one value or more"
+            raise UsageError(f"{file}: {strategy} of {key} takes {wanted}")
         if concealed({str(key): values}) != {str(key): values}:  # Ray writes them to its own files.
             raise UsageError(f"{file}: the values of {key} hold a secret; name its variable as ${{env:NAME}}")
         entry["values"] = values

@@ -33,10 +33,10 @@ def train(
     if rewards is not None:
         if samples is None or len(samples) != len(rewards):
             raise UsageError("`rewards` needs `samples`, one for each")
-        samples = [_row(sample) | {"reward": float(reward)} for sample, reward in zip(samples, rewards, strict=True)]
-    given: dict[str, Any] = {
-        key: value for key, value in (("model", model_path), ("tasks", prompts), ("data", samples)) if value is not None
-    }
+        rows = (s if isinstance(s, Mapping) else {"text" if isinstance(s, str) else "messages": s} for s in samples)
+        samples = [{**row, "reward": float(reward)} for row, reward in zip(rows, rewards, strict=True)]
+    named = {"model": model_path, "tasks": prompts, "data": samples}
+    given: dict[str, Any] = {key: value for key, value in named.items() if value is not None}
     if config is None:
         implied = "ppo" if reward_fn else "ilql" if rewards is not None else "sft" if samples is not None else "grpo"
         algorithm = settings.get("algorithm", {})
@@ -47,7 +47,3 @@ def train(
     trainer: Trainer = TRAINERS[config.trainer](config, reward_fn, metric_fn, logit_mask, stop_sequences)
     trainer.learn()
     return trainer
-
-
-def _row(sample: Any) -> dict[str, Any]:
-    return dict(sample) if isinstance(sample, Mapping) else {"text" if isinstance(sample, str) else "messages": sample}

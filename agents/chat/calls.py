@@ -15,7 +15,8 @@ from typing import Any, NoReturn
 from ...envs import ToolCall
 from .arguments import Schema, Spelled
 
-Reader = Callable[[str, re.Match[str], list[dict[str, Any]]], Iterator[tuple[str, Any, int]]]
+Calls = Iterator[tuple[str, Any, int]]
+Reader = Callable[[str, re.Match[str], list[dict[str, Any]]], Calls]
 """From a reply, the head of a call and the tools, to the name, arguments and end of each call under that head."""
 
 _DEEPEST = 64
@@ -100,9 +101,8 @@ def _write_objects(functions: list[dict[str, Any]]) -> str:
 def _write_python(functions: list[dict[str, Any]]) -> str:
     def call(name: str, arguments: Any) -> str:
         if isinstance(arguments, dict):
-            arguments = ", ".join(
-                f"{key}={_as_python(json.dumps(value, ensure_ascii=False))}" for key, value in arguments.items()
-            )
+            values = {key: _as_python(json.dumps(value, ensure_ascii=False)) for key, value in arguments.items()}
+            arguments = ", ".join(f"{key}={value}" for key, value in values.items())
         return f"{name}({arguments})"
 
     calls = ", ".join(call(each["name"], each["arguments"]) for each in functions)
@@ -138,7 +138,7 @@ def _up_to(closer: str, text: str, start: int) -> tuple[str, int]:
     return text[start:end], end + len(closer)
 
 
-def _read_objects(text: str, head: re.Match[str], tools: object) -> Iterator[tuple[str, Any, int]]:
+def _read_objects(text: str, head: re.Match[str], tools: object) -> Calls:
     more: re.Match[str] | None = head
     while more:
         call, end = _JSON.raw_decode(text, more.end())
@@ -153,7 +153,7 @@ def _read_objects(text: str, head: re.Match[str], tools: object) -> Iterator[tup
         more = _NEXT_OBJECT.match(text, end)
 
 
-def _read_json_after_name(text: str, head: re.Match[str], tools: object) -> Iterator[tuple[str, Any, int]]:
+def _read_json_after_name(text: str, head: re.Match[str], tools: object) -> Calls:
     gap, start = _up_to("{", text, head.end())
     if head.re.search(gap):
         raise ValueError("it has no arguments")
@@ -176,7 +176,7 @@ def _parse_python(code: str) -> list[ast.expr | None]:
     return [line.value if isinstance(line, ast.Expr) else None for line in tree.body]
 
 
-def _read_python(closer: str, text: str, head: re.Match[str], tools: object) -> Iterator[tuple[str, Any, int]]:
+def _read_python(closer: str, text: str, head: re.Match[str], tools: object) -> Calls:
     code, end = _up_to(closer, text, head.end())
     lines = _parse_python(code)
     calls = [call for line in lines for call in (line.elts if isinstance(line, ast.List | ast.Tuple) else [line])]
@@ -190,9 +190,7 @@ def _read_python(closer: str, text: str, head: re.Match[str], tools: object) -> 
         yield ast.unparse(call.func).replace(" - ", "-"), arguments, end
 
 
-def _read_bare_keys(
-    quote: str, closer: str, text: str, head: re.Match[str], tools: object
-) -> Iterator[tuple[str, Any, int]]:
+def _read_bare_keys(quote: str, closer: str, text: str, head: re.Match[str], tools: object) -> Calls:
     def as_json(word: re.Match[str]) -> str:
         return json.dumps(word[1].strip()) + ":" if word[2] else word[0].replace("None", "null")
 
@@ -213,7 +211,7 @@ def _read_pairs(
     text: str,
     head: re.Match[str],
     tools: list[dict[str, Any]],
-) -> Iterator[tuple[str, Any, int]]:
+) -> Calls:
     schema = Schema.of(head[1], tools)  # Tags do not tell "1" from 1, but the tool's schema does.
     arguments, at = {}, (after_name.match(text, head.end()) or head).end()
     while key := pair.match(text, at):

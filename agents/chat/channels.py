@@ -2,18 +2,8 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from .template import Template, unmarked
-
-
-@dataclass
-class Parts:
-    """The texts of a reply's parts without their headers, and the parts that call tools as they were written."""
-
-    reasoning: list[str] = field(default_factory=list)
-    text: list[str] = field(default_factory=list)
-    calls: list[str] = field(default_factory=list)
 
 
 class Channels:
@@ -23,7 +13,7 @@ class Channels:
         thinking, tags = template.thinking, template.tags
         self._opener, self._answer = thinking.opener, template.preamble.strip()
         self._header_ends = tags.findall(self._opener)[-1], tags.findall(self._answer)[-1]
-        self._tags, self.separator = tags, thinking.closer
+        self._tags, self._separator = tags, thinking.closer
         # A model may leave out the role between two parts, or all that should stand before its answer.
         separators = map(re.escape, (thinking.closer, tags.findall(thinking.closer)[0]))
         self._boundary = re.compile("|".join([*separators, f"(?={re.escape(self._answer)})"]))
@@ -35,21 +25,24 @@ class Channels:
         marked = (template.tags.search(text) for text in (template.preamble, thinking.opener, thinking.closer))
         return cls(template) if thinking.key and thinking.closer not in template.preamble and all(marked) else None
 
-    def read(self, text: str, is_call: Callable[[str], bool]) -> Parts:
-        """Take marked text apart. Commentary is the text of a reply that has no answer, and otherwise reasoning."""
-        parts, others = Parts(), []
+    def read(self, text: str, is_call: Callable[[str], bool]) -> tuple[str | None, str, str]:
+        """Of marked text: the reasoning, if any, and the text, without headers; and the calls as they were written.
+
+        Commentary is the text of a reply that has no answer, and otherwise reasoning.
+        """
+        reasoning, answers, calls, others = [], [], [], []
         for part in filter(None, self._boundary.split(text)):
             header, body = self._divide(part)
             if header and _is_under(header, self._answer, self._header_ends[1]):
-                parts.text.append(body)
+                answers.append(body)
             elif header.strip() != self._opener and is_call(unmarked(part)):
-                parts.calls.append(unmarked(part))
+                calls.append(unmarked(part))
             elif body.strip() or header.strip() == self._opener:
                 others.append((bool(header) and _is_under(header, self._opener, self._header_ends[0]), body))
-        remarks = parts.reasoning if parts.text else parts.text
+        remarks = reasoning if answers else answers
         for is_reasoning, body in others:
-            (parts.reasoning if is_reasoning else remarks).append(body)
-        return parts
+            (reasoning if is_reasoning else remarks).append(body)
+        return "\n\n".join(reasoning) if reasoning else None, "\n\n".join(answers), self._separator.join(calls)
 
     def _divide(self, part: str) -> tuple[str, str]:
         """A part's header and text. A part that was cut off in its header has no text."""

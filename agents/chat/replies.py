@@ -77,13 +77,7 @@ class ReplyFormat:
         template, thinking, reasoning = self.template, self.template.thinking, None
         if self._channels:
             text = thinking.opener * template.opens_thinking(context) + text
-            parts = self._channels.read(text, lambda part: bool(self._calls_in(part, request)[1]))
-            said = "\n\n".join(parts.text)
-            return (
-                "\n\n".join(parts.reasoning) if parts.reasoning else None,
-                said,
-                self._channels.separator.join(parts.calls),
-            )
+            return self._channels.read(text, lambda part: bool(self._calls_in(part, request)[1]))
         if template.opens_thinking(context) or text.lstrip().startswith(thinking.opener):
             if text.lstrip().startswith(thinking.opener):
                 text = text.lstrip().removeprefix(thinking.opener).removeprefix(thinking.padding[0])

@@ -101,12 +101,10 @@ class Template:
             return any(message["content"] not in text for message in messages)
 
         first, second = ({"role": "system", "content": text} for text in (REASONING, "Polo"))
-        self._lacks_system, self._lacks_second_system, self._lacks_later_system, self._lacks_developer = (
-            lacks(first),
-            lacks(first, second),
-            lacks(first, *talk[:2], second),
-            "developer" not in self.tokenizer.get_chat_template(self.source) or lacks(first | {"role": "developer"}),
-        )
+        self._lacks_system, self._lacks_second_system = lacks(first), lacks(first, second)
+        self._lacks_later_system = lacks(first, *talk[:2], second)
+        source = self.tokenizer.get_chat_template(self.source)
+        self._lacks_developer = "developer" not in source or lacks(first | {"role": "developer"})
         self._forgets_system = not self._lacks_system and REASONING not in attempt(first, *talk[:2])
         call = assistant_message("", SAMPLE_CALLS[:1])
         called = attempt(_QUESTION, call, tools=SAMPLE_TOOLS)

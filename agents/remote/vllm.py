@@ -85,11 +85,10 @@ class VllmSampler(AbstractContextManager["VllmSampler"]):
 
     async def complete(self, generation: Generation) -> None:
         while not generation.stop:
-            await (
-                self._write(generation)
-                if generation.legal is None
-                else self._pick(generation, sorted(generation.legal))
-            )
+            if generation.legal is None:
+                await self._write(generation)
+            else:
+                await self._pick(generation, sorted(generation.legal))
 
     async def _write(self, generation: Generation) -> None:
         sampling, room = generation.request.sampling, generation.max_tokens - len(generation.reply)

@@ -74,9 +74,8 @@ class Server:
     def _read(self, response: httpx.Response) -> Any:
         if response.is_success:
             return response.json() if "json" in response.headers.get("content-type", "") else None
-        problem = (
-            f"{self.name} answered {response.url.path} with HTTP {response.status_code}: {scrub(response.text)[:500]}"
-        )
+        said = scrub(response.text)[:500]
+        problem = f"{self.name} answered {response.url.path} with HTTP {response.status_code}: {said}"
         if response.is_server_error:
             raise ConnectionError(problem + self._last_words())
         switches = " ".join(map("=".join, _SWITCHES.items()))

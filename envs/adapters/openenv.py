@@ -68,7 +68,11 @@ class OpenEnv(gymnasium.Env):
 
     def _ask(self, kind: str, data: dict[str, Any]) -> dict[str, Any]:
         try:
-            self._session = self._session or self._connect()
+            if self._session is None:
+                connect = require("websockets.sync.client", "openenv").connect
+                address = f"ws{self.url.removeprefix('http').rstrip('/')}/ws"
+                # A busy server answers no ping. The episode's own timeouts end every wait.
+                self._session = self._exits.enter_context(connect(address, ping_timeout=None, max_size=100 << 20))
             # A server that is full says so and hangs up at once, and its answer can still be read.
             with contextlib.suppress(self._websockets.ConnectionClosed):
                 self._session.send(json.dumps({"type": kind, "data": data}))
@@ -86,12 +90,6 @@ class OpenEnv(gymnasium.Env):
             case "EXECUTION_ERROR":  # The environment itself raised.
                 raise RuntimeError(message)
         raise EnvError(message)
-
-    def _connect(self) -> Any:
-        address = f"ws{self.url.removeprefix('http').rstrip('/')}/ws"
-        # A busy server answers no ping. The episode's own timeouts end every wait.
-        opening = require("websockets.sync.client", "openenv").connect(address, ping_timeout=None, max_size=100 << 20)
-        return self._exits.enter_context(opening)
 
     def _show(self, observation: dict[str, Any]) -> str:
         if self.observation and self.observation not in observation:

@@ -73,7 +73,9 @@ class McpServer:
                 self._holds_state = not self._shared
                 raise ValueError(str(error)) from None
             session.lost = True
-            if may_repeat and self._never_ran(error) and not self._holds_state:
+            unreached = isinstance(error.__cause__, require("httpx2", "mcp").ConnectError)
+            never_ran = unreached or isinstance(error, self._mcp.SessionNotFoundError)
+            if may_repeat and never_ran and not self._holds_state:
                 return self.call(tool, arguments, may_repeat=False)
             # Only one episode's calls can have ended a process that is its own.
             died = isinstance(error, self._mcp.ConnectionClosedError) and not (self._shared or self._is_address)
@@ -94,10 +96,6 @@ class McpServer:
             and getattr(error, "code", None) not in not_the_models
             and str(error) != "Server returned an error response"  # How the library words a bare HTTP status.
         )
-
-    def _never_ran(self, error: Exception) -> bool:
-        unreached = require("httpx2", "mcp").ConnectError
-        return isinstance(error, self._mcp.SessionNotFoundError) or isinstance(error.__cause__, unreached)
 
     def _live_session(self) -> _Session:
         with self._renewing:

@@ -110,12 +110,8 @@ def _run(bwrap: str, code: str, timeout: float, memory_mb: int, max_output: int)
         raise EnvError(f"the Python sandbox did not start: {text.strip() or 'no output'}")
     if len(text := text[1:]) > max_output:
         return f"{text[:max_output]}\n[output cut at {max_output} characters]"
-    if process.returncode:
-        text += (
-            f"\n[stopped after {timeout:g} seconds]"
-            if process.returncode < 0
-            else f"\n[exit code {process.returncode}]"
-        )
+    if status := process.returncode:
+        text += f"\n[stopped after {timeout:g} seconds]" if status < 0 else f"\n[exit code {status}]"
     return text.strip("\n") or "[no output]"
 
 

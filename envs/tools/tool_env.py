@@ -63,9 +63,8 @@ class ToolEnv(TaskEnv):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Observation, dict[str, Any]]:
         observation, info = super().reset(seed=seed, options=options)
         self._renew()
-        functions = [
-            {"name": t.name, "description": t.description, "parameters": t.parameters} for t in self.tools.values()
-        ]
+        tools = self.tools.values()
+        functions = [{"name": t.name, "description": t.description, "parameters": t.parameters} for t in tools]
         return observation, info | {"tools": [{"type": "function", "function": each} for each in functions]}
 
     def step(self, action: str) -> StepResult:

@@ -38,9 +38,8 @@ class Tool:
     def of(cls, function: Callable[..., Any]) -> Tool:
         """A function as a tool: its annotations give the schema and check each call; its docstring explains it."""
         name, declared = getattr(function, "__name__", type(function).__name__.lower()), function
-        if not (
-            inspect.isroutine(function) or isinstance(function, functools.partial) or hasattr(function, "__wrapped__")
-        ):
+        is_function = inspect.isroutine(function) or isinstance(function, functools.partial)
+        if not (is_function or hasattr(function, "__wrapped__")):
             declared = MethodType(type(function).__call__, type(function))  # The same for every object of its class.
         description, schema, model = _describe(declared, name)
 

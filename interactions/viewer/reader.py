@@ -71,13 +71,12 @@ class RunReader:
 
     def episode(self, file: str, line: int) -> dict[str, Any]:
         episode = self._episode(file, line)
+        details = "task", "seed", "policy_version", "temperature", "info"
         return _row(episode, file, line) | {
             "lines": list(map(vars, lines_of(episode))),
             "infos": [turn.info for turn in episode.turns],
             "error": episode.error,
-            "details": {
-                key: getattr(episode, key) for key in ("task", "seed", "policy_version", "temperature", "info")
-            },
+            "details": {key: getattr(episode, key) for key in details},
             "learned": self._learned(episode) if file.startswith("episodes/") else None,
         }
 

@@ -88,9 +88,8 @@ class Collector:
         foreign = [] if other.pool is self.pool else task_sets(other.pool.members)
         for each in foreign:
             each.name, each.trains = f"eval {each.name}", False
-        split = split_tasks(
-            self.sets + foreign, run or config.output_dir, config.model, isinstance(config, TrainConfig)
-        )
+        trains = isinstance(config, TrainConfig)
+        split = split_tasks(self.sets + foreign, run or config.output_dir, config.model, trains)
         self.split = split and asdict(split)
         if split and split.held_out:
             self.holds_out = split.matcher()

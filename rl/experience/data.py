@@ -131,8 +131,11 @@ class Dataset:
         row = _Row(name, rows, at, example.reward, bool(is_held_out))
         if not (played := example.episode):
             return row
-        is_scored = self.schema == "scored" and played.turns and teaches(played) and not self._as_recorded
-        return row._replace(env=played.env, success=played.success, outcome=_outcome(played) if is_scored else None)
+        row = row._replace(env=played.env, success=played.success)
+        if self.schema != "scored" or self._as_recorded or not (played.turns and teaches(played)):
+            return row
+        turns = [replace(turn, action="", reasoning="", tool_calls=()) for turn in played.turns]
+        return row._replace(outcome=replace(played, task=None, info={}, messages=[], turns=turns, sequences=[]))
 
     def read(self, start: int, count: int, agent: TokenAgent, limit: int) -> tuple[list[Episode], int]:
         """`count` rows from place `start` in the stream, and how many were dropped for exceeding `limit` tokens.
@@ -167,11 +170,6 @@ class Dataset:
         # The turns pay nothing, so the episode's reward lands on its last action.
         episode = replace(example.episode, temperature=1.0) if example.episode else Episode(messages=messages)
         return replace(episode, reward=reward, turns=turns, sequences=sequences)
-
-
-def _outcome(episode: Episode) -> Episode:
-    turns = [replace(turn, action="", reasoning="", tool_calls=()) for turn in episode.turns]
-    return replace(episode, task=None, info={}, messages=[], turns=turns, sequences=[])
 
 
 def _sequences(example: Example, agent: TokenAgent) -> list[TokenSequence]:

@@ -179,9 +179,8 @@ class Rft(SampleStrategy):
         if phase == 0:
             fresh = [_packed(each) for each in self.experience(step) if not each.crashed]
             self.state["pool"] = self.state.get("pool", []) + fresh
-        quantile = np.interp(
-            phase / settings.n_improve_steps, (0, 1), (settings.start_percentile, settings.end_percentile)
-        )
+        ends = settings.start_percentile, settings.end_percentile
+        quantile = np.interp(phase / settings.n_improve_steps, (0, 1), ends)
         prompts = _grouped(self.state["pool"], lambda sample: sample["prompt"])
         bars = np.array([np.quantile([sample["reward"] for sample in samples], quantile) for samples in prompts])
         bars = np.clip(bars, bars.min() + 1e-3, bars.max() - 1e-3)

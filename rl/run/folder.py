@@ -187,9 +187,7 @@ class RunFolder:
 
 def append_line(file: Path, line: Mapping[str, Any]) -> None:
     # JSON has no NaN or infinity, and strict readers refuse a file that holds them.
-    line = {
-        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in line.items()
-    }
+    line = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in line.items()}
     with file.open("a") as lines:
         lines.write(json.dumps(line) + "\n")
 

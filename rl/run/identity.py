@@ -28,20 +28,16 @@ def difference(before: Mapping[str, Any], now: Mapping[str, Any], there: str | P
     """How the identity `before`, of a run in the folder `there`, differs from `now`. A secret may have changed."""
     # Older runs name turngym's own objects by modules that have moved since.
     before, now = json.loads(public_names(json.dumps([before, now])))
-    before = _later_defaults(before, now) | dict(before)
+    # A run from before a setting existed has that setting's default.
+    tables = {key.rpartition(".")[0] for key in before}
+    defaults = {key: field.default for key, field in options(TrainConfig) if key.rpartition(".")[0] in tables}
+    before = {key: value for key, value in now.items() if key in defaults and value == defaults[key]} | dict(before)
     for key in sorted({*before, *now}):
         old, new = (concealed({key: each[key]})[key] if key in each else "unset" for each in (before, now))
         # A project that has moved as a whole names the same files, as seen from the run.
         if old != new and _seen_from(there, old) != _seen_from(here, new) and _read(key, old) != _read(key, new):
             return f"its {key} is {old!r}, not {new!r}"
     return None
-
-
-def _later_defaults(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
-    """A run from before a setting existed has that setting's default."""
-    tables = {key.rpartition(".")[0] for key in before}
-    defaults = {key: field.default for key, field in options(TrainConfig) if key.rpartition(".")[0] in tables}
-    return {key: value for key, value in now.items() if key in defaults and value == defaults[key]}
 
 
 def _read(key: str, value: Any) -> Any:

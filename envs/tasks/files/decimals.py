@@ -28,7 +28,8 @@ def with_points(cells: Sequence[str], delimiter: str, certain: bool, error: _Err
     Unless the column is `certain` to hold numbers, `1,2` may be a list. It is then a number only where spreadsheets
     write one so, between semicolons, and if every cell is a number.
     """
-    if not certain and (delimiter != ";" or not all(map(_is_number, cells))):
+    are_numbers = (c.isdigit() or _plain(c, ".") or _plain(c, ",") or _FRACTION.fullmatch(c) for c in cells)
+    if not certain and (delimiter != ";" or not all(are_numbers)):
         return {}
     only: dict[str, int] = {}
     readings = {}
@@ -50,10 +51,6 @@ def with_points(cells: Sequence[str], delimiter: str, certain: bool, error: _Err
     if "," in only:
         return {at: comma for at, (_, comma) in readings.items() if comma}
     return {at: point for at, (point, _) in readings.items() if point and certain}
-
-
-def _is_number(cell: str) -> bool:
-    return cell.isdigit() or bool(_plain(cell, ".") or _plain(cell, ",") or _FRACTION.fullmatch(cell))
 
 
 def _plain(cell: str, mark: str) -> str | None:

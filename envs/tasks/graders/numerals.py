@@ -110,7 +110,8 @@ def stated_number(answer: Answer) -> Number | None:
         return None
     at = len(found) - 1
     if not in_prose:  # The result of any working follows its last equals sign.
-        result = re.match(r".*(?<![<>!])=(?=.*\d)", text, re.S) if not _has_rivals(text) else None
+        several = HEDGE.search(text) or re.search(r"(?:\d[,;] |=[^=]*(?:[,;] |\band\b))[^=]*=", text)  # x = 1 or x = 2
+        result = None if several else re.match(r".*(?<![<>!])=(?=.*\d)", text, re.S)
         at = next(at for at, each in enumerate(found) if each.start() >= (result.end() if result else 0))
     if (number := _value(found[at])) is None or _is_bound(text, found[at]):
         return None
@@ -154,11 +155,6 @@ def _plain(text: str) -> str:
     for pattern, plain in _PLAIN:
         text = pattern.sub(plain, text)
     return text.strip()
-
-
-def _has_rivals(text: str) -> bool:
-    """Whether several results are listed, as in "x = 1 or x = 2"."""
-    return bool(HEDGE.search(text) or re.search(r"(?:\d[,;] |=[^=]*(?:[,;] |\band\b))[^=]*=", text))
 
 
 def _is_bound(text: str, number: re.Match[str]) -> bool:
