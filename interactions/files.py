@@ -135,11 +135,10 @@ def is_unfinished(line: bytes) -> bool:
     """Whether this is the start of a line whose writer is still at it, or was killed."""
     if line.endswith(b"\n") or not _LINE_START.startswith(line[: len(_LINE_START)]):
         return False
-    try:
+    with contextlib.suppress(ValueError, RecursionError):
         json.JSONDecoder().raw_decode(line.decode(errors="replace"))
-    except ValueError, RecursionError:
-        return True
-    return False
+        return False
+    return True
 
 
 def read_episodes(path: str | os.PathLike[str]) -> Iterator[Episode]:
@@ -155,13 +154,11 @@ def read_episodes(path: str | os.PathLike[str]) -> Iterator[Episode]:
                     continue
                 try:
                     episode = from_record(json.loads(line.decode("utf-8-sig")))
-                except RecursionError:
-                    raise UsageError(f"{file}, line {number}, is not an episode: it is nested too deeply") from None
-                except ValueError as error:
-                    cause = (
-                        f"{error.msg} (column {error.pos + 1})" if isinstance(error, json.JSONDecodeError) else error
-                    )
-                    raise UsageError(f"{file}, line {number}, is not an episode: {cause}") from error
+                except (ValueError, RecursionError) as error:
+                    cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
+                    if isinstance(error, json.JSONDecodeError):
+                        cause = f"{error.msg} (column {error.pos + 1})"
+                    raise UsageError(f"{file}, line {number}, is not an episode: {cause}") from None
                 yield episode
 
 

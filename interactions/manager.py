@@ -4,7 +4,7 @@ import asyncio
 import random
 import warnings
 from collections.abc import Awaitable, Callable, Generator, Iterator, Mapping, Sequence, Sized
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, ExitStack
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, ExitStack, nullcontext
 from itertools import count
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
@@ -146,11 +146,8 @@ class InteractionManager:
             return await judge.take(episode) if judge else [episode]
 
         games = (play(int(group), member) for group in numbers for member in range(group_size))
-        try:
+        with nullcontext() if pool is env else pool:
             await self._run(games, len(numbers) * group_size, step, emit)
-        finally:
-            if pool is not env:
-                pool.close()
 
     async def _run(
         self, games: Iterator[Awaitable[list[Episode]]], total: int, step: int, emit: Emit | None = None

@@ -134,14 +134,11 @@ class Evaluator:
 
 @contextlib.contextmanager
 def _guided(agent: Agent, guide: Guide | None) -> Iterator[None]:
-    if guide is None or not isinstance(agent, agents.ModelAgent):
+    with contextlib.ExitStack() as stack:
+        if guide is not None and isinstance(agent, agents.ModelAgent):
+            stack.callback(setattr, agent, "guide", agent.guide)
+            agent.guide = guide
         yield
-        return
-    before, agent.guide = agent.guide, guide
-    try:
-        yield
-    finally:
-        agent.guide = before
 
 
 def evaluator_for(

@@ -1,6 +1,6 @@
 """Where latents go and what they are, for the sampler and the scorer alike.
 
-InsertKind are a function of all that comes before them. So each distinct insertion gets negative ids of its own, which
+Latents are a function of all that comes before them. So each distinct insertion gets negative ids of its own, which
 stand among the tokens, and the prefix cache and the tree share them by content as they share tokens.
 """
 
@@ -8,7 +8,7 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import count
+from itertools import count, takewhile
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -46,12 +46,8 @@ class Points:
         return None
 
     def _inside_reply(self, sequence: TokenSequence) -> int:
-        inserted = 0
-        for decision in reversed(sequence.decisions):
-            if decision.latents == "prompt":
-                break
-            inserted += decision.inserted
-        return inserted
+        latest = takewhile(lambda decision: decision.latents != "prompt", reversed(sequence.decisions))
+        return sum(decision.inserted for decision in latest)
 
     def taken(self, sequence: TokenSequence) -> int:
         """How many positions a sequence's latents take."""

@@ -91,10 +91,9 @@ class RemoteEnv(gymnasium.Env):
     def _answer(self, response: httpx.Response) -> dict[str, Any]:
         if response.status_code == 401:
             raise UsageError(f"{self.url} refused the token: set {self._token_env} to the server's")
-        try:
+        answer = None
+        with contextlib.suppress(ValueError):
             answer = json.loads(response.content)
-        except ValueError:
-            answer = None
         if not isinstance(answer, dict) or not (response.is_success or "kind" in answer):
             raise EnvError(f"{self.url} answered HTTP {response.status_code}: {scrub(response.text)[:200]!r}")
         if response.is_success:

@@ -109,10 +109,8 @@ def _with_own_code(source: Source) -> bytes:
     """`source` pickled with the code of the user's own modules. Other machines have only what is installed."""
     already = cloudpickle.list_registry_pickle_by_value()
     own = [module for module in own_modules().values() if module.__name__.partition(".")[0] not in already]
-    for module in own:
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        return recipe_of(source.name, source)
-    finally:
+    with contextlib.ExitStack() as stack:
         for module in own:
-            cloudpickle.unregister_pickle_by_value(module)
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        return recipe_of(source.name, source)

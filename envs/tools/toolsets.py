@@ -87,13 +87,13 @@ def _describe(function: Callable[..., Any], name: str) -> tuple[str, dict[str, A
 _Opener = Callable[[], contextlib.AbstractContextManager[list[Tool]]]
 
 
-class Toolset:
+class Toolset(contextlib.ExitStack):
     """The tools of one entry. Those of a class or a server are made anew for each episode, unless they are `shared`."""
 
     def __init__(self, spec: Any) -> None:
+        super().__init__()
         self._open, self._per_episode = _read(spec)
-        self._held = contextlib.ExitStack()
-        self.tools = self._held.enter_context(self._open())
+        self.tools = self.enter_context(self._open())
         self.used = False
         """Whether one of its tools was called since they were made."""
 
@@ -101,10 +101,7 @@ class Toolset:
         """Leave nothing of the last episode."""
         if self._per_episode and self.used:
             self.close()
-            self.tools, self.used = self._held.enter_context(self._open()), False
-
-    def close(self) -> None:
-        self._held.close()
+            self.tools, self.used = self.enter_context(self._open()), False
 
 
 def _read(spec: Any) -> tuple[_Opener, bool]:
