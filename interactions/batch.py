@@ -32,9 +32,8 @@ class InteractionDataProto:
 
     def __repr__(self) -> str:
         lines = [f"  {key}: {list(t.shape)} {str(t.dtype).removeprefix('torch.')}" for key, t in self.batch.items()]
-        return "\n".join(
-            [f"InteractionDataProto of {len(self)} rows", *lines, f"  lists: {', '.join(self.no_tensor_batch)}"]
-        )
+        lines.append(f"  lists: {', '.join(self.no_tensor_batch)}")
+        return "\n".join([f"InteractionDataProto of {len(self)} rows", *lines])
 
     def _repr_html_(self) -> str:
         rows = [(key, str(list(t.shape)), str(t.dtype).removeprefix("torch.")) for key, t in self.batch.items()]

@@ -5,7 +5,7 @@ import inspect
 import math
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
@@ -31,28 +31,27 @@ class Judge:
             return []
         group = in_order(self._waiting.pop(episode.group))
         if played := [each for each in group if not each.failed]:
-            await _pay(self._function, played, self._timeout)
+            await self._pay(played)
         return group
 
-
-async def _pay(judge: Callable[[list[Episode]], Any], episodes: list[Episode], timeout: float) -> None:
-    """A judge that fails costs its group, and one that pays None or NaN costs that episode."""
-    limit = asyncio.timeout(timeout)
-    try:
-        async with limit:
-            rewards = await asyncio.wrap_future(in_thread(judge, list(episodes)))
-            rewards = await rewards if inspect.isawaitable(rewards) else rewards
-    except Exception:
-        late = limit.expired()
-        cause = f"timed out after {timeout:g} s" if late else f"failed\n{traceback.format_exc()}"
-        for episode in episodes:
-            episode.fail(f"group_reward {cause}", "timeout" if late else "error", outage=True)
-        return
-    rewards = without_arrays(list(rewards) if isinstance(rewards, tuple) else rewards)
-    if not isinstance(rewards, Sequence) or len(rewards) != len(episodes):
-        raise UsageError(f"group_reward must return one reward for each of its {len(episodes)} episodes")
-    for episode, reward in zip(episodes, rewards, strict=True):
-        if isinstance(reward, Real) and math.isfinite(reward):
-            episode.add_reward(float(reward))
-        else:
-            episode.fail(f"group_reward gave {reward!r}")
+    async def _pay(self, episodes: list[Episode]) -> None:
+        """A judge that fails costs its group, and one that pays None or NaN costs that episode."""
+        limit = asyncio.timeout(self._timeout)
+        try:
+            async with limit:
+                rewards = await asyncio.wrap_future(in_thread(self._function, list(episodes)))
+                rewards = await rewards if inspect.isawaitable(rewards) else rewards
+        except Exception:
+            late = limit.expired()
+            cause = f"timed out after {self._timeout:g} s" if late else f"failed\n{traceback.format_exc()}"
+            for episode in episodes:
+                episode.fail(f"group_reward {cause}", "timeout" if late else "error", outage=True)
+            return
+        rewards = without_arrays(list(rewards) if isinstance(rewards, tuple) else rewards)
+        if not isinstance(rewards, Sequence) or len(rewards) != len(episodes):
+            raise UsageError(f"group_reward must return one reward for each of its {len(episodes)} episodes")
+        for episode, reward in zip(episodes, rewards, strict=True):
+            if isinstance(reward, Real) and math.isfinite(reward):
+                episode.add_reward(float(reward))
+            else:
+                episode.fail(f"group_reward gave {reward!r}")

@@ -79,11 +79,8 @@ class Conversation:
 
     def visible(self, history: int | None) -> list[Message]:
         """The opening, the last `history` turns, and in any case the latest observation and a reply that is open."""
-        seen = self.seen
-        if history is None:
-            return seen[:]
-        end = len(seen) - is_open(seen)
-        if not (ended := bisect_left(self.starts, end)):
+        seen, end = self.seen, len(self.seen) - is_open(self.seen)
+        if history is None or not (ended := bisect_left(self.starts, end)):
             return seen[:]
         opening, start = seen[: self.starts[0]], self.starts[max(ended - max(history, 1), 0)]
         if history:

@@ -71,7 +71,7 @@ class CallFormat:
             to_value = re.sub("true|false", "(?P<text>true|false)", _loose(to_value)) + "\n?" * to_value.endswith("\n")
             pair = re.compile(rf'\s*{_loose(to_pair)}\s*+(?P<key>[^<>"\n]++){to_value}')
             after_name = re.compile(r"\s*" + _loose(to_key.strip().removesuffix(to_pair)))
-            return cls(head, partial(_read_pairs, after_name, pair, after[: closer.end()], closers[1]), opener)
+            return cls(head, _pair_reader(after_name, pair, after[: closer.end()], closers[1]), opener)
         return None
 
     def parse(self, text: str, tools: list[dict[str, Any]], turn: int = 0) -> tuple[str, list[ToolCall]]:
@@ -203,27 +203,22 @@ def _read_bare_keys(quote: str, closer: str, text: str, head: re.Match[str], too
     yield head[1], _JSON.decode("".join(parts)), end
 
 
-def _read_pairs(
-    after_name: re.Pattern[str],
-    pair: re.Pattern[str],
-    after_value: str,
-    closer: str,
-    text: str,
-    head: re.Match[str],
-    tools: list[dict[str, Any]],
-) -> Calls:
-    schema = Schema.of(head[1], tools)  # Tags do not tell "1" from 1, but the tool's schema does.
-    arguments, at = {}, (after_name.match(text, head.end()) or head).end()
-    while key := pair.match(text, at):
-        value, at = _up_to(after_value.strip(), text, key.end())
-        value = value.removesuffix("\n") if after_value.startswith("\n") else value
-        value = value[9:-3] if value.startswith("<![CDATA[") and value.endswith("]]>") else value
-        is_text = key.groupdict().get("text") == "true" or schema.field(key["key"].strip()).is_text(value)
-        arguments[key["key"].strip()] = value if is_text else _typed(value)
-    gap, end = _up_to(closer, text, at)
-    if gap.strip():
-        raise ValueError(f"{gap.strip()[:40]!r} is not an argument")
-    yield head[1], arguments, end
+def _pair_reader(after_name: re.Pattern[str], pair: re.Pattern[str], after_value: str, closer: str) -> Reader:
+    def read(text: str, head: re.Match[str], tools: list[dict[str, Any]]) -> Calls:
+        schema = Schema.of(head[1], tools)  # Tags do not tell "1" from 1, but the tool's schema does.
+        arguments, at = {}, (after_name.match(text, head.end()) or head).end()
+        while key := pair.match(text, at):
+            value, at = _up_to(after_value.strip(), text, key.end())
+            value = value.removesuffix("\n") if after_value.startswith("\n") else value
+            value = value[9:-3] if value.startswith("<![CDATA[") and value.endswith("]]>") else value
+            is_text = key.groupdict().get("text") == "true" or schema.field(key["key"].strip()).is_text(value)
+            arguments[key["key"].strip()] = value if is_text else _typed(value)
+        gap, end = _up_to(closer, text, at)
+        if gap.strip():
+            raise ValueError(f"{gap.strip()[:40]!r} is not an argument")
+        yield head[1], arguments, end
+
+    return read
 
 
 def _typed(value: str) -> Any:

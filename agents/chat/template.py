@@ -144,14 +144,8 @@ class Template:
         messages = [self._with_calls(m) if m.get("tool_calls") else m for m in self._with_instructions(messages)]
         if self._wants_parts:
             messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
-        return self.tokenizer.apply_chat_template(
-            messages,
-            tools=tools or None,
-            chat_template=self.source,
-            add_generation_prompt=prompt,
-            tokenize=False,
-            **self.kwargs,
-        )
+        options = {"tools": tools or None, "chat_template": self.source, "add_generation_prompt": prompt}
+        return self.tokenizer.apply_chat_template(messages, tokenize=False, **options, **self.kwargs)
 
     def _with_instructions(self, messages: list[Message]) -> list[Message]:
         """System and developer messages as the template takes them. One that it would not is joined to a neighbour."""

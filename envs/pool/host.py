@@ -101,9 +101,7 @@ class LocalHost:
         env = self._env
         while not hasattr(env, "finish") and hasattr(env, "env"):  # gymnasium's wrappers do not pass it on.
             env = env.env
-        if not hasattr(env, "finish"):
-            return Step("", {})
-        return self._check.finish(self._call(env.finish, end))
+        return self._check.finish(self._call(env.finish, end)) if hasattr(env, "finish") else Step("", {})
 
     def close(self) -> None:
         env, self._env = self._env, None

@@ -151,9 +151,8 @@ class Index:
                 last, stop, checksum = stop, stop + len(line), zlib.crc32(line)
                 if lines % 256 == 1:
                     reached(stop)
-        db.execute(
-            "REPLACE INTO files VALUES (?, ?, ?, ?, ?, ?, ?)", [name, stamp, last, stop, checksum, lines, damaged]
-        )
+        state = name, stamp, last, stop, checksum, lines, damaged
+        db.execute("REPLACE INTO files VALUES (?, ?, ?, ?, ?, ?, ?)", state)
 
 
 def _connect(file: Path | str) -> sqlite3.Connection:

@@ -157,10 +157,9 @@ class Dataset:
     def _episodes(self, row: _Row, agent: TokenAgent) -> list[Episode]:
         try:
             return [self._episode(each, row, agent) for each in examples_of(row.rows[row.at], self.schema)]
-        except UsageError as error:
-            raise UsageError(f"{row.name}, row {row.at + 1}: {error}") from error
         except (TemplateError, TypeError, ValueError) as error:
-            raise UsageError(f"{row.name}, row {row.at + 1}: the chat template refuses it: {error}") from error
+            cause = error if isinstance(error, UsageError) else f"the chat template refuses it: {error}"
+            raise UsageError(f"{row.name}, row {row.at + 1}: {cause}") from error
 
     def _episode(self, example: Example, row: _Row, agent: TokenAgent) -> Episode:
         sequences = _sequences(example, agent)

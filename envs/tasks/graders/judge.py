@@ -38,7 +38,7 @@ def judge(
     provoking that. One that does not answer is an outage. So that it is not taken for an environment that hung,
     `timeout` covers every attempt and is below the default `env_timeout`.
     """
-    api = _api(to_json([model, base_url, api_key_env, reasoning_effort, extra_body]))
+    api = _api(to_json([model, base_url, api_key_env, _MAX_REQUESTS, reasoning_effort, extra_body]))
     if was_cut(reply):  # Only now, so that `load_reward` can check the options without a request.
         return 0.0
     case = to_json({"task": task, "reply": reply}, ensure_ascii=False)
@@ -54,8 +54,7 @@ def judge(
 @functools.cache
 def _api(options: str) -> ChatApi:
     """The client for a judge's options, which it checks. Equal options share it, and so its cap on requests."""
-    model, base_url, api_key_env, reasoning_effort, extra_body = json.loads(options)
-    return ChatApi(model, base_url, api_key_env, _MAX_REQUESTS, reasoning_effort, extra_body, must_be_up=False)
+    return ChatApi(*json.loads(options), must_be_up=False)
 
 
 def _score(verdict: Completion) -> float:
