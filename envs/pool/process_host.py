@@ -9,7 +9,8 @@ from typing import Any
 
 from ..contract import Step
 from ..sources import Source
-from ..support.processes import Forker, StopWorker, Worker
+from ..support.background import Stopped
+from ..support.processes import Forker, Worker
 from .host import CLOSE_TIMEOUT, SeededHost, failure
 
 
@@ -49,7 +50,7 @@ class ProcessHost:
 
 def _serve(source: Source, connection: Connection) -> None:
     host = SeededHost(source)
-    with contextlib.suppress(StopWorker, EOFError, OSError):
+    with contextlib.suppress(Stopped, EOFError, OSError):
         while request := connection.recv():
             connection.send_bytes(host.pickled_call(*request))
     try:

@@ -14,7 +14,7 @@ from typing import Any
 
 
 class Stopped(BaseException):
-    """Raised inside a thread whose call is no longer wanted."""
+    """Raised inside a thread or a worker process whose call is no longer wanted, so that it can clean up."""
 
 
 def interrupt(thread: threading.Thread) -> None:

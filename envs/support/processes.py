@@ -24,7 +24,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from .background import allow_many_sockets, in_thread
+from .background import Stopped, allow_many_sockets, in_thread
 from .errors import CrashError, UsageError
 from .loading import format_error, own_modules
 from .signatures import pickled, recipe_of
@@ -32,12 +32,6 @@ from .signatures import pickled, recipe_of
 _GRACE = 1.0
 """Seconds that a worker has to clean up, once it is told to stop."""
 _lasting: dict[Any, Any] = {}
-
-
-class WorkerDiedError(CrashError):
-    """A worker ended during a call. `status` is its exit code, or minus its signal."""
-
-    status: int | None = None
 
 
 class Forker:
@@ -121,7 +115,8 @@ class Worker:
         self._forker, self._pid, self._connection = forker, pid, connection
         self._calling = threading.Lock()
         self._reaping = threading.Lock()
-        self._status: int | None = None
+        self.status: int | None = None
+        """Once it has ended: its exit code, or minus its signal."""
         self.alive = True
 
     def call(self, *request: Any) -> Any:
@@ -132,11 +127,9 @@ class Worker:
                 answer = self._connection.recv()
             except EOFError, OSError:
                 self._kill()
-                status = self._status or 0
+                status = self.status or 0
                 how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with code {status}"
-                error = WorkerDiedError(f"{self._forker.name}: its process {how}")
-                error.status = status
-                raise error from None
+                raise CrashError(f"{self._forker.name}: its process {how}") from None
         if isinstance(answer, Exception):
             raise answer
         return answer
@@ -163,7 +156,7 @@ class Worker:
     def _kill(self) -> None:
         with self._reaping:
             if self.alive:
-                self.alive, self._status = False, self._forker.reap(self._pid)
+                self.alive, self.status = False, self._forker.reap(self._pid)
 
 
 class _PlayersModules:
@@ -225,14 +218,10 @@ def _reap(pid: int) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-class StopWorker(BaseException):
-    """Raised in a worker that is told to stop, so that it can clean up."""
-
-
 def _run_worker(serve: Callable[[Connection], None], descriptor: int) -> None:
     def stop(*_: Any) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        raise StopWorker
+        raise Stopped
 
     status = 1
     try:

@@ -11,7 +11,7 @@ from typing import Any
 
 from ...support.errors import CrashError
 from ...support.loading import format_error
-from ...support.processes import Forker, Worker, WorkerDiedError
+from ...support.processes import Forker, Worker
 
 _MEMORY = 256 << 20
 """Bytes that one check may add to its worker. A worker that has kept as many is replaced."""
@@ -33,8 +33,8 @@ def bounded(function: Callable[..., float], *arguments: Any, seconds: float = 5.
         idle.put(None)
         if worker:
             worker.close(0)
-        # It ran out of time, of stack, or of memory in compiled code.
-        if isinstance(error, WorkerDiedError) and error.status in (-signal.SIGPROF, -signal.SIGSEGV, -signal.SIGABRT):
+        ran_out = worker and worker.status in (-signal.SIGPROF, -signal.SIGSEGV, -signal.SIGABRT)
+        if ran_out and isinstance(error, CrashError):  # Of time, of stack, or of memory in compiled code.
             return 0.0
         raise
     idle.put(None if is_bloated else worker)
