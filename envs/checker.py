@@ -112,11 +112,9 @@ def check_env(
     """Play `episodes` seeds, each four times over. Without `count_tokens`, four characters count as a token."""
     checker, report = _Checker(pool, tasks, max_turns, timeout), Report()
 
-    async def play() -> list[_Game]:
-        return [await checker.check(seed) for seed in range(episodes)]
-
     try:
-        games = asyncio.run(play())
+        with asyncio.Runner() as loop:
+            games = [loop.run(checker.check(seed)) for seed in range(episodes)]
     except (EnvError, UsageError) as error:
         return Report([str(error)])
     count = count_tokens or (lambda text: -(-len(text) // 4))

@@ -28,6 +28,7 @@ SAMPLE_CALLS = [
 SAMPLE_RESULT = {"role": "tool", "name": "Alpha", "tool_call_id": SAMPLE_CALLS[0].id, "content": REASONING}
 
 _QUESTION = {"role": "user", "content": "Marco"}
+_CALL = assistant_message("", SAMPLE_CALLS[:1])
 _INSTRUCTIONS = "system", "developer"
 _TYPES = {"Bravo": "string", "Delta": "string", "Golf": "array"}
 _PARAMETERS = {"type": "object", "properties": {k: {"type": kind, "description": k} for k, kind in _TYPES.items()}}
@@ -106,11 +107,10 @@ class Template:
         source = self.tokenizer.get_chat_template(self.source)
         self._lacks_developer = "developer" not in source or lacks(first | {"role": "developer"})
         self._forgets_system = not self._lacks_system and REASONING not in attempt(first, *talk[:2])
-        call = assistant_message("", SAMPLE_CALLS[:1])
-        called = attempt(_QUESTION, call, tools=SAMPLE_TOOLS)
+        called = attempt(_QUESTION, _CALL, tools=SAMPLE_TOOLS)
         self._wants_json_text = "Charlie" not in called.replace("{'Bravo': 'Charlie'", "")
         listed = attempt(_QUESTION, tools=SAMPLE_TOOLS)
-        called = attempt(_QUESTION, call, tools=SAMPLE_TOOLS)  # now in the form that it wants
+        called = attempt(_QUESTION, _CALL, tools=SAMPLE_TOOLS)  # now in the form that it wants
         if SAMPLE_CALLS[1].name in listed and "Charlie" not in called:
             tags = (tag for tag in CALLS_IN_CONTENT if tag in listed or tag in self.tokenizer.added_tokens_encoder)
             self.write_calls = CALLS_IN_CONTENT.get(next(tags, ""))
@@ -234,9 +234,8 @@ class Template:
     def thinking(self) -> Thinking:
         source = self.tokenizer.get_chat_template(self.source) if self.exists else ""
         tags = next((pair for pair in _THINKING_TAGS if pair[1] in source), None)
-        call = assistant_message("", SAMPLE_CALLS[:1])
         # Some templates keep reasoning only before a tool call.
-        for reply, tools in (({"content": ANSWER}, None), (call, SAMPLE_TOOLS)):
+        for reply, tools in (({"content": ANSWER}, None), (_CALL, SAMPLE_TOOLS)):
             for key in REASONING_KEYS:
                 before, found, after = self.sample(reply | {key: REASONING}, tools).partition(REASONING)
                 if found and (tags or ANSWER in after):
@@ -271,8 +270,7 @@ class Template:
     @cached_property
     def ending_of_calls(self) -> str:
         """The token with which the model hands over to its tools. In most templates it is the end of turn."""
-        call = assistant_message("", SAMPLE_CALLS[:1])
-        alone, answered = (self.sample(call, SAMPLE_TOOLS, *later) for later in ((), (SAMPLE_RESULT,)))
+        alone, answered = (self.sample(_CALL, SAMPLE_TOOLS, *later) for later in ((), (SAMPLE_RESULT,)))
         after = alone.partition("Echo")[2]
         if not after or self.ending[1] in after or not answered.startswith(alone):
             return self.ending[1]

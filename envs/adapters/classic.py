@@ -122,9 +122,8 @@ def _minigrid(game: Any) -> Description:
                     seen.append((ahead + abs(right), f"- {what} {where}"))
         carried = name(view[middle][bottom]) or "nothing"
         facing = ("east", "south", "west", "north")[observation["direction"]]
-        return f"Mission: {observation['mission']}\nYou face {facing} and carry {carried}. " + (
-            "\n".join(["You see:", *(line for _, line in sorted(seen))]) if seen else "You see nothing."
-        )
+        sight = "\n".join(["You see:", *(line for _, line in sorted(seen))]) if seen else "You see nothing."
+        return f"Mission: {observation['mission']}\nYou face {facing} and carry {carried}. {sight}"
 
     return Description(
         "Carry out your mission in a grid of rooms. Distances are in steps. You can pick up, or toggle open, only what "

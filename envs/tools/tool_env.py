@@ -54,7 +54,7 @@ class ToolEnv(TaskEnv):
         self._running: set[threading.Thread] = set()
         try:
             for spec in tools if isinstance(tools, list | tuple) else [tools]:
-                self._toolsets.append(self._closing.enter_context(contextlib.closing(Toolset(spec))))
+                self._toolsets.append(self._closing.enter_context(Toolset(spec)))
             self._renew()
         except BaseException:
             self.close()

@@ -72,7 +72,7 @@ class Index:
         self._stamps: dict[str, str] | None = None
         self.summary: dict[str, Any] = {}
 
-    def update(self, files: Mapping[str, Path], progress: Progress | None = None) -> None:
+    def update(self, files: Mapping[str, Path], progress: Progress) -> None:
         """Take in what has changed. `files` are under their names in the run."""
         stats = {name: path.stat() for name, path in files.items()}
         stamps = {name: f"{stat.st_size} {stat.st_mtime_ns}" for name, stat in stats.items()}
@@ -86,9 +86,7 @@ class Index:
             changed = [name for name in files if known.get(name) != stamps[name]]
             done, total = 0, sum(stats[name].st_size for name in changed)
             for name in changed:
-                self._read(
-                    name, files[name], stamps[name], lambda at, done=done: progress and progress(done + at, total)
-                )
+                self._read(name, files[name], stamps[name], lambda at, done=done: progress(done + at, total))
                 done += stats[name].st_size
         kinds = db.execute("SELECT split, ending, env, count(*) FROM episodes GROUP BY 1, 2, 3").fetchall()
         self.summary = {key: sorted({kind[at] for kind in kinds}) for at, key in enumerate(("split", "end", "env"))}

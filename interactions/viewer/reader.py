@@ -37,7 +37,7 @@ class RunReader:
             raise UsageError(f"there is no run, and there are no episode files, at {path}")
         self.index = Index(path / FILE if is_run and not (path / FILE).is_symlink() else None)
 
-    def refresh(self, progress: Progress | None = None) -> dict[str, Any]:
+    def refresh(self, progress: Progress = lambda done, total: None) -> dict[str, Any]:
         """Take in what was written since the last call. `stamp` in the result changes whenever something was."""
         self._files = self._find_files()
         self.index.update(self._files, progress)

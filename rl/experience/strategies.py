@@ -184,10 +184,9 @@ class Rft(SampleStrategy):
         prompts = _grouped(self.state["pool"], lambda sample: sample["prompt"])
         bars = np.array([np.quantile([sample["reward"] for sample in samples], quantile) for samples in prompts])
         bars = np.clip(bars, bars.min() + 1e-3, bars.max() - 1e-3)
-        best = (
-            sample for samples, bar in zip(prompts, bars, strict=True) for sample in samples if sample["reward"] >= bar
-        )
-        distinct = {sample["sequences"]: sample for sample in best}
+        distinct = {}
+        for samples, bar in zip(prompts, bars, strict=True):
+            distinct |= {sample["sequences"]: sample for sample in samples if sample["reward"] >= bar}
         self.metrics |= {"rft/pool": len(self.state["pool"]), "rft/kept": len(distinct)}
         return Batch.of([], [_unpacked(sample) for sample in distinct.values()])
 

@@ -55,9 +55,8 @@ def with_points(cells: Sequence[str], delimiter: str, certain: bool, error: _Err
 
 def _plain(cell: str, mark: str) -> str | None:
     """The cell with a decimal point and no thousands marks; None if it is no number with this `mark`."""
-    if len(cell) > _LONGEST:
-        return None
-    if not (parts := _NUMBER.fullmatch(cell)) or not (digits := _DIGITS[mark].fullmatch(parts[2])):
+    parts = len(cell) <= _LONGEST and _NUMBER.fullmatch(cell)
+    if not parts or not (digits := _DIGITS[mark].fullmatch(parts[2])):
         return None
     sign = parts[1].replace("\N{MINUS SIGN}", "-")
     return sign + re.sub(r"\D", "", digits[1]) + (f".{digits[2]}" if digits[2] else "") + parts[3]

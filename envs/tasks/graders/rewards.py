@@ -50,10 +50,8 @@ def _references(task: Any, key: str) -> list[Any]:
     """The right answers to a task, which has one or a list of them. Text is given without the working around a mark."""
     value = column(task, key, _KEY_SETTING)
     if isinstance(value, Mapping):
-        paths = " or ".join(f"{key}.{inner}" for inner in value)
-        raise UsageError(
-            f"a task's {key!r} is a table, not an answer: name {paths or 'another key'} with {_KEY_SETTING}"
-        )
+        paths = " or ".join(f"{key}.{inner}" for inner in value) or "another key"
+        raise UsageError(f"a task's {key!r} is a table, not an answer: name {paths} with {_KEY_SETTING}")
     is_list = isinstance(value, Collection) and not isinstance(value, str | bytes) and getattr(value, "ndim", 1)
     answers = [_reference(answer) for answer in (value if is_list else [value])]
     if not answers or any(answer is None for answer in answers):
@@ -159,9 +157,8 @@ def load_reward(reward: Any) -> functools.partial[Any]:
     options = dict(reward) if isinstance(reward, Mapping) else {"name": reward}
     name = options.pop("name", None)
     if name is None or (isinstance(name, str) and ":" not in name and name not in _BUILT_IN):
-        raise UsageError(
-            f"reward must be {', '.join(_BUILT_IN)} or file.py:function, not {name!r}{suggestion(str(name), _BUILT_IN)}"
-        )
+        hint = suggestion(str(name), _BUILT_IN)
+        raise UsageError(f"reward must be {', '.join(_BUILT_IN)} or file.py:function, not {name!r}{hint}")
     function = _BUILT_IN[name] if isinstance(name, str) and name in _BUILT_IN else load_object(name)
     if function is math:
         require("math_verify", "math")
