@@ -36,10 +36,12 @@ class Replay:
         for group in self._groups[: self._config.replay]:
             group.uses += 1
         added = [_Group(list(members)) for _, members in itertools.groupby(fresh, lambda episode: episode.group)]
-        decay = self._config.decay
-        ranked = sorted(added + self._groups, key=lambda group: decay * group.uses - group.episodes[0].policy_version)
+        ranked = sorted(added + self._groups, key=self._priority, reverse=True)
         sizes = itertools.accumulate(len(group.episodes) for group in ranked)
         self._groups = [group for group, size in zip(ranked, sizes, strict=True) if size <= self._config.capacity]
+
+    def _priority(self, group: _Group) -> float:
+        return group.episodes[0].policy_version - self._config.decay * group.uses
 
     def save(self, folder: Path) -> None:
         if self._groups:
