@@ -128,7 +128,7 @@ def _notice(library: str) -> None:
     frame = sys._getframe()
     while frame := frame.f_back:
         # Importing a module may seed, and compiling a model restores the state, but neither decides an episode.
-        if frame.f_code is _IMPORT or frame.f_globals.get("__package__") == "torch._dynamo":
+        if frame.f_code is _IMPORT or frame.f_globals.get("__name__") == "torch._dynamo.convert_frame":
             return
     noticed(library)
 

@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from fractions import Fraction
 
 from ..envs import UsageError
 from .endings import is_cut
@@ -18,7 +19,8 @@ class Tally:
 
     episodes: int = 0
     successes: int = 0
-    paid: float = 0.0
+    paid: Fraction = Fraction(0)
+    """Exact, so that the order in which episodes finish changes no figure."""
     unpaid: int = 0
     """Episodes that failed, or that a budget cut before they had a reward."""
     unplayed: int = 0
@@ -31,7 +33,7 @@ class Tally:
         if episode.reward is None or (is_cut(episode) and not episode.reward and not unplayed):
             self.unpaid += 1
         else:
-            self.paid += episode.reward
+            self.paid += Fraction(episode.reward)
             self.unplayed += unplayed
 
 
@@ -93,7 +95,7 @@ class Summary:
         """
         if tally.unplayed and self._unplayed_share == 1:
             return math.nan
-        return tally.paid + tally.unpaid * self._lowest_reward[env] + tally.unplayed * self._lowest_turn[env]
+        return float(tally.paid) + tally.unpaid * self._lowest_reward[env] + tally.unplayed * self._lowest_turn[env]
 
     @property
     def _unplayed_share(self) -> float:

@@ -28,7 +28,7 @@ from .heads import heads_for
 from .placement import Placement, Replicated
 from .ranks import Ranks
 from .scoring import Scorer
-from .weights import Weights, frozen_copy, prepare, save_endings, stop_at
+from .weights import Weights, frozen_copy, prepare, stop_at
 
 _CHANGED = WeakSet[Any]()
 """The models that have been trained in place in this process."""
@@ -189,8 +189,8 @@ class Learner:
     def _write(self, model: Any, folder: Path) -> None:
         with without_progress_bars():
             model.save_pretrained(folder)
-        if hasattr(model, "peft_config"):  # peft saves only its adapters.
-            save_endings(model, folder)
+        if hasattr(model, "peft_config"):  # peft saves only its adapters, and the end tokens belong with them.
+            model.generation_config.to_json_file(folder / "generation_config.json")
         self.agent.tokenizer.save_pretrained(folder)
         if template := self._config.chat_template:
             (folder / "chat_template.jinja").write_text(template, encoding="utf-8")

@@ -100,11 +100,6 @@ def stop_at(model: Any, ends: Iterable[int]) -> None:
         model.generation_config.eos_token_id = [*known, *added]
 
 
-def save_endings(model: Any, folder: Path) -> None:
-    """Write the end tokens beside adapters, in the base model's generation settings, even if those are not valid."""
-    model.generation_config.to_json_file(folder / "generation_config.json")
-
-
 def check_memory(config: TrainConfig, ranks: int = 1) -> None:
     """Refuse a run whose weights and optimizer cannot fit, before loading any."""
     if not isinstance(config.model, str | Path) or is_adapter(config.model) or config.wraps_model:

@@ -37,6 +37,7 @@ def seed_with(way, seed):
         thread.join()
     else:
         torch = importlib.import_module("torch")
+        importlib.import_module("torch._dynamo")  # As in any training run. It wraps `manual_seed`.
         (torch.default_generator if way == "torch's generator" else torch).manual_seed(seed)
         return lambda: torch.rand(()).item()
     return random.random if way.startswith("random") else np.random.random
