@@ -73,12 +73,15 @@ class ModelAgent(TokenAgent):
         network = self.network(frozen=True)
         if not self.fast:
             return PlainStepper(network, self.traits.cached, self.guide)
-        return scheduler_for(network.kernels.runner(network, self._slots(self.traits.slot_size)), self.guide)
+        slots, states = self._capacity(self.traits.slot_size, self.traits.state_size)
+        return scheduler_for(network.kernels.runner(network, slots), self.guide, states)
 
-    def _slots(self, slot_size: int) -> int:
-        """The capacity of a pool that keeps this many numbers for each token."""
-        fits = int(free_memory(self.device) * self.memory_fraction) // (slot_size * self.dtype.itemsize)
-        return self.pool_tokens or min(max(fits, _FEWEST_SLOTS), _MOST_SLOTS)
+    def _capacity(self, slot_size: int, state_size: int = 0) -> tuple[int, int]:
+        """How many slots, and how many float32 states, of these sizes fit. If there are both, each gets half."""
+        slot, state = max(1, slot_size) * self.dtype.itemsize, state_size * 4
+        room = int(free_memory(self.device) * self.memory_fraction) // (2 if state else 1)
+        slots = self.pool_tokens or min(max(room // slot, _FEWEST_SLOTS), _MOST_SLOTS)
+        return slots, state and max(1, (slots * slot if self.pool_tokens else room) // state)
 
     def _stamp(self) -> Callable[[], object]:
         weights = [weight for weight in self.model.parameters() if weight.requires_grad]

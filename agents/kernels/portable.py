@@ -8,10 +8,12 @@ from torch.utils.checkpoint import checkpoint
 
 from ..model.attention import Attend, Segment
 from ..model.network import Kernels, Network, Runner, token_scores
+from ..model.recurrent import Pieces, ScanInputs
 from ..model.view import freeze
 from ..sampling.drawing import sample
 from ..sampling.runner import PoolRunner
 from ..types import Sampling
+from .chunked_scan import chunked_scan
 from .linear import Products, join_linears
 from .tiled_attention import TiledAttention
 
@@ -48,6 +50,14 @@ class PortableKernels(Kernels):
 
     def tree_attention(self, network: Network, segments: Sequence[Segment]) -> Attend:
         return self.attention(network, segments)
+
+    def convolve(self, rows: Tensor, windows: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> Tensor:
+        out = torch.einsum("twc,cw->tc", rows[windows], weight)
+        out = out if bias is None else out + bias
+        return torch.nn.functional.silu(out) if silu else out
+
+    def scan(self, inputs: ScanInputs, delta: bool, pieces: Pieces, states: Tensor | None) -> Tensor:
+        return chunked_scan(inputs, delta, pieces, states)
 
     def scores(self, network: Network, hidden: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Tensor:
         # Only the raw logits are kept. What follows from them in float32 is made a few rows at a time, in the cache.

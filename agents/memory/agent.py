@@ -69,7 +69,7 @@ class MemoryAgent(ModelAgent):
         for part in self.hosts.keys() - networks.keys():
             networks[part] = self.hosts[part].network(getattr(self.memory, part).lm, frozen=True)
         share_layouts(network.model for network in networks.values())
-        slots = self._slots(sum(host.traits.slot_size for host in self.hosts.values()))
+        slots, _ = self._capacity(sum(host.traits.slot_size for host in self.hosts.values()))
         return MemoryStepper(self.memory, self.points, networks, slots, self.guide)
 
     def _stamp(self) -> Callable[[], object]:
@@ -118,6 +118,8 @@ def _host(model: Any, tokenizer: Any, load: Callable[..., Any]) -> ModelAgent:
         raise UsageError(f"{name_of(model)} cannot take latents: memory needs a transformers model in this process")
     if not agent.fast:
         raise UsageError(f"memory needs the fast path, which {name_of(model)} is not on: {agent.traits.why_plain}")
+    if agent.traits.state_size:
+        raise UsageError(f"{name_of(model)} cannot take latents: it has recurrent or convolutional layers")
     if hasattr(agent.model, "peft_config"):
         raise UsageError(f"{name_of(model)} has an adapter: merge it, with peft's merge_and_unload, to add a memory")
     return agent

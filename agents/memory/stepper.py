@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..model.attention import Segment
 from ..model.network import Network
+from ..model.recurrent import Recurrence
 from ..sampling.cache import Path
 from ..sampling.drawing import Guide, draw, sample
 from ..sampling.generation import Generation
@@ -38,9 +39,11 @@ class _WeaverRunner(InsertRunner):
         super().__init__(network, slots, store.weaver_inputs)
         self._store = store
 
-    def forward(self, tokens: list[int], segments: list[Segment], rows: list[int]) -> Tensor:
+    def forward(
+        self, tokens: list[int], segments: list[Segment], rows: list[int], recur: Recurrence | None = None
+    ) -> Tensor:
         rows = self._store.query_rows(tokens)
-        states = super().forward(tokens, segments, rows)
+        states = super().forward(tokens, segments, rows, recur)
         self._store.keep([tokens[row] for row in rows], states)
         return states
 

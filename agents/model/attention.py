@@ -11,7 +11,15 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 ATTENTION = "turngym"
-_HARMLESS = {"position_ids", "use_cache", "dropout", "cache_position", "output_attentions", "output_router_logits"}
+_HARMLESS = {
+    "recur",
+    "position_ids",
+    "use_cache",
+    "dropout",
+    "cache_position",
+    "output_attentions",
+    "output_router_logits",
+}
 
 
 class Segment(NamedTuple):

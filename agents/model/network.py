@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .attention import ATTENTION, Attend, HeadShape, Segment
 from .hardware import core_share
 from .heap import heap
+from .recurrent import Pieces, Recurrence, RecurrentKernels, adopt_recurrent_layers
 from .view import master_weights, view
 
 Embed = Callable[[Sequence[int]], Tensor]
@@ -48,6 +49,8 @@ class Traits:
     why_plain: str | None = None
     """None if the fast path serves the model."""
     layers: Mapping[int, HeadShape] = field(default_factory=dict)
+    state_size: int = 0
+    """Numbers in the states that recurrent and convolutional layers keep for one sequence."""
     cached: bool = False
     """On the plain path: whether left-padded decoding through the model's own cache is right."""
     sharp_layers: frozenset[int] = frozenset()
@@ -76,12 +79,14 @@ class Runner(Protocol):
     drawn: Tensor | None = None
     """If so: those tokens, on the device. A negative token `-1 - i` then stands for `drawn[i]`."""
 
-    def forward(self, tokens: list[int], segments: list[Segment], rows: list[int]) -> Tensor:
+    def forward(
+        self, tokens: list[int], segments: list[Segment], rows: list[int], recur: Recurrence | None = None
+    ) -> Tensor:
         """Store the keys of the new `tokens`, and give the final hidden states at `rows` of them.  -> [N, H]"""
         ...
 
 
-class Kernels(Protocol):
+class Kernels(RecurrentKernels, Protocol):
     """How a network's arithmetic is done. One set is chosen when a model loads, and no caller asks which."""
 
     name: str
@@ -135,6 +140,8 @@ class Network:
         self.model, self.dtype, self.traits = view(model, dtype, ATTENTION if traits.fast else None), dtype, traits
         self.kernels = kernels.serving(model.device, dtype)
         self.kernels.adopt(self, frozen)
+        if traits.state_size:
+            adopt_recurrent_layers(self.model)
         self.head: nn.Module = self.model.get_output_embeddings()
         self.vocabulary, self.width = next(p for p in master_weights(self._output_layer).values()).shape
         self.device: torch.device = master_weights(self._output_layer)["weight"].device
@@ -165,13 +172,22 @@ class Network:
         twin._inputs = inputs
         return twin
 
-    def flat(self, tokens: Sequence[int], segments: Sequence[Segment], attend: Attend, rows: Any = None) -> Tensor:
+    def flat(
+        self,
+        tokens: Sequence[int],
+        segments: Sequence[Segment],
+        attend: Attend,
+        rows: Any = None,
+        recur: Recurrence | None = None,
+    ) -> Tensor:
         """The final hidden states of a flat batch, at all its rows or at some.  -> [T, H] or [N, H]"""
         positions = np.concatenate(
             [np.arange(len(segment.slots) - segment.new, len(segment.slots)) for segment in segments]
         )
         ids, positions = torch.from_numpy(np.stack([np.asarray(tokens), positions])).to(self.device)
         body = partial(self.body, input_ids=ids[None], position_ids=positions[None], use_cache=False, attend=attend)
+        if self.traits.state_size:  # Without a sampler's states, the batch holds whole sequences.
+            body = partial(body, recur=recur or Recurrence(self.kernels, Pieces.cut(segments)))
         if rows is not None and self.narrows and 0 < len(rows) <= len(tokens) - _WORTH_LEAVING:
             wanted, rows = np.unique(rows, return_inverse=True)
             body = partial(body, wanted=torch.from_numpy(wanted))

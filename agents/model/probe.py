@@ -14,6 +14,7 @@ from ...envs import UsageError
 from .attention import HeadShape, UnsupportedError
 from .network import Kernels, LogitRule, Network, Traits
 from .padded import CachedBatch, padded_hidden, rope_switch
+from .recurrent import LAYER_TYPES, Pieces, Recurrence, StatePool, require_known_recurrence
 from .tree import Tree
 from .view import unwrap, view
 
@@ -59,7 +60,8 @@ class Probe:
             if plain:
                 raise UnsupportedError("it was asked for")
             _require_supported(self._model)
-            return self.run_tree(Traits(rule), self._stock.kernels)
+            recurs = any(isinstance(module, torch.nn.Conv1d) for module in self._model.get_decoder().modules())
+            return self.run_tree(Traits(rule, state_size=recurs), self._stock.kernels)
         except Exception as error:  # whatever breaks under our attention, the stock code still runs
             why = str(error) if isinstance(error, UnsupportedError) else f"it fails on a flat batch ({error!r})"
         try:
@@ -90,12 +92,15 @@ class Probe:
                 sharp.add(layer)
             return attention(layer, q, k, v, scale, *rest)
 
-        hidden = network.flat(tree.tokens, tree.segments, attend)  # pyright: ignore[reportArgumentType]
-        if not layers:
+        pieces = Pieces.cut(tree.segments)
+        recur = Recurrence(kernels, pieces, pool := StatePool(len(pieces.rows)))
+        hidden = network.flat(tree.tokens, tree.segments, attend, recur=recur)  # pyright: ignore[reportArgumentType]
+        if not (layers or pool.tensors):
             raise UnsupportedError("it does not use transformers' attention interface")
         if not all(_close(hidden[path[-2:]], states) for path, states in zip(tree.paths, self._expected, strict=True)):
             raise UnsupportedError("a flat batch does not match its stock forward pass")
-        return replace(traits, layers=layers, sharp_layers=frozenset(sharp))
+        state_size = sum(each[0].numel() for each in pool.tensors.values())
+        return replace(traits, layers=layers, state_size=state_size, sharp_layers=frozenset(sharp))
 
 
 def _close(ours: Tensor, stock: Tensor) -> bool:
@@ -127,8 +132,9 @@ def _require_supported(model: Any) -> None:
     kinds = getattr(config, "layer_types", None) or []
     if model.config.is_encoder_decoder:
         raise UnsupportedError("it is an encoder-decoder")
-    if others := set(kinds) - {"full_attention", "sliding_attention"}:
+    if others := set(kinds) - {"full_attention", "sliding_attention", "mlp", "moe", *LAYER_TYPES}:
         raise UnsupportedError(f"it has {min(others)} layers")
+    require_known_recurrence(model.get_decoder(), kinds)
     # These three begin to matter at lengths that a short probe never reaches.
     if getattr(config, "attention_chunk_size", None) or getattr(config, "attn_temperature_tuning", None):
         raise UnsupportedError("its attention depends on the position in the batch")

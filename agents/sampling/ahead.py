@@ -58,5 +58,5 @@ class AheadScheduler(Scheduler):
             draw(self.runner.network, hidden[going], [drawing[row] for row in going], self.guide)
 
 
-def scheduler_for(runner: Runner, guide: Guide | None) -> Scheduler:
-    return (AheadScheduler if runner.asynchronous else Scheduler)(runner, guide)
+def scheduler_for(runner: Runner, guide: Guide | None, most_states: int) -> Scheduler:
+    return AheadScheduler(runner, guide) if runner.asynchronous else Scheduler(runner, guide, most_states)

@@ -77,6 +77,17 @@ class PrefixCache:
         parent = path.slots.item(-2)
         self._children.setdefault(parent + token * _SLOTS, self._children.pop(parent + stand_in * _SLOTS))
 
+    def tips(self) -> set[int]:
+        """The last slot of each live path."""
+        return {path.last for path in self._paths}
+
+    def held(self) -> np.ndarray:
+        """For each slot, whether a live path passes through it."""
+        held = np.zeros(self._size, bool)
+        for path in self._paths:
+            held[path.slots] = True
+        return held
+
     def has(self, count: int) -> bool:
         return len(self._free) >= count
 

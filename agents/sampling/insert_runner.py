@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..model.attention import Segment
 from ..model.network import Embed, Network, Runner
+from ..model.recurrent import Recurrence
 
 
 class InsertRunner(Runner):
@@ -16,6 +17,8 @@ class InsertRunner(Runner):
         self.network, self.capacity, self.max_tokens, self._embed = network, capacity, self._inner.max_tokens, embed
         self._inputs = inputs.resize_(self.max_tokens, network.model.get_input_embeddings().weight.shape[1]).zero_()
 
-    def forward(self, tokens: list[int], segments: list[Segment], rows: list[int]) -> Tensor:
+    def forward(
+        self, tokens: list[int], segments: list[Segment], rows: list[int], recur: Recurrence | None = None
+    ) -> Tensor:
         self._inputs[: len(tokens)] = self._embed(tokens)
-        return self._inner.forward([0] * len(tokens), segments, rows)
+        return self._inner.forward([0] * len(tokens), segments, rows, recur)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..model.attention import Segment
 from ..model.network import Network, Runner
+from ..model.recurrent import Recurrence
 
 
 class PoolRunner(Runner):
@@ -20,7 +21,9 @@ class PoolRunner(Runner):
         self.pool: dict[int, tuple[Tensor, Tensor]] = {}
         """For each layer, keys and values [slots, kv_heads, D], which grow with use up to the capacity."""
 
-    def forward(self, tokens: list[int], segments: list[Segment], rows: list[int]) -> Tensor:
+    def forward(
+        self, tokens: list[int], segments: list[Segment], rows: list[int], recur: Recurrence | None = None
+    ) -> Tensor:
         slots = np.concatenate([segment.slots[-segment.new :] for segment in segments])
         if (needed := int(slots.max()) + 1) > self._size:
             self._size = min(self.capacity, max(2 * needed, 4096))
@@ -28,7 +31,7 @@ class PoolRunner(Runner):
                 self.pool[layer] = grown(keys, self._size), grown(values, self._size)
         written = torch.from_numpy(slots).to(self.network.device)
         attention = self.network.kernels.attention(self.network, segments)
-        return self.network.flat(tokens, segments, _Pooled(self, written, attention), rows)
+        return self.network.flat(tokens, segments, _Pooled(self, written, attention), rows, recur)
 
     def store(self, layer: int, written: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Put a layer's new keys and values in their slots, and give all of its pool."""

@@ -11,16 +11,20 @@ from torch import Tensor
 from ...envs import UsageError
 from ..model.attention import Segment
 from ..model.network import Runner
+from ..model.recurrent import Recurrence
 from ..types import TokenSequence, Transcript
 from .cache import Path, PrefixCache
 from .drawing import Guide, draw
 from .generation import Generation
+from .states import StateCache
 
 
 class Scheduler:
-    def __init__(self, runner: Runner, guide: Guide | None = None) -> None:
+    def __init__(self, runner: Runner, guide: Guide | None = None, most_states: int = 0) -> None:
+        """A model with recurrent layers needs room for some states too."""
         self.runner, self.guide = runner, guide
         self.cache = PrefixCache(runner.capacity)
+        self.states = StateCache(most_states, self.cache) if most_states else None
         self._paths: WeakKeyDictionary[Transcript, tuple[TokenSequence, Path]] = WeakKeyDictionary()
         """An episode's slots are held between its turns, and let go when its transcript is."""
 
@@ -45,7 +49,7 @@ class Scheduler:
         rows: list[int] = []
         for index, (context, path) in enumerate(zip(contexts, paths, strict=True)):
             room = self.runner.max_tokens - len(tokens)
-            if not room:
+            if not room or (self.states and not self.states.has_room(len(segments) + 1)):
                 break
             unread = self.cache.match(path, context[path.length :] + (tails[index] if tails else []))
             missing = len(unread)
@@ -56,18 +60,24 @@ class Scheduler:
                     f"a context of {len(context)} tokens does not fit the sampler's pool of "
                     f"{self.cache.capacity}: lower max_prompt_length, or raise memory_fraction"
                 )
-            if missing:
-                self.cache.extend(path, fed := unread[:room])
-            else:  # only keys are cached, so the last token is run again unless this pass already has it
-                fed = [] if path.last in row_of else context[-1:]
-            if fed:
-                tokens += fed
-                segments.append(Segment(path.slots, len(fed)))
-                row_of[path.last] = len(tokens) - 1
-            if missing <= room:
+            length = end = path.length + missing
+            if missing or path.last not in row_of:
+                # Only keys are cached, so the last token is run again, and so is all that follows the last state.
+                start = min(cached := path.length, length - 1)
+                start = self.states.resume(path.slots[:start]) if self.states else start
+                end = min(length, start + room)
+                if new := unread[: max(0, end - cached)]:
+                    self.cache.extend(path, new)
+                tokens += context[start : min(end, cached)] + new
+                segments.append(Segment(path.slots[:end], end - start))
+                row_of[path.slots.item(end - 1)] = len(tokens) - 1
+                if self.states:
+                    self.states.add(segments[-1])
+            if end == length:
                 ready.append(index)
                 rows.append(row_of[path.last])
-        return self.runner.forward(tokens, segments, rows), ready
+        recur = self.states and Recurrence(self.runner.network.kernels, self.states.plan(segments), self.states.pool)
+        return self.runner.forward(tokens, segments, rows, recur), ready
 
     def _path(self, generation: Generation) -> Path:
         held = self._paths.get(generation.request.transcript)

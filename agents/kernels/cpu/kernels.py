@@ -7,10 +7,12 @@ from torch import Tensor
 
 from ...model.attention import Attend, Segment
 from ...model.network import Network, Traits
+from ...model.recurrent import Pieces, ScanInputs
 from ...model.view import freeze
 from ..linear import join_linears
 from ..portable import PortableKernels
-from . import attention, head, products, rows, stack
+from . import attention, head, products, recurrent, rows, stack
+from .vectors import LANES
 
 
 class CpuKernels(PortableKernels):
@@ -35,6 +37,12 @@ class CpuKernels(PortableKernels):
 
     def attention(self, network: Network, segments: Sequence[Segment]) -> Attend:
         return attention.LaneAttention(segments)
+
+    def convolve(self, rows: Tensor, windows: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> Tensor:
+        return (super().convolve if rows.shape[1] % LANES else recurrent.convolve)(rows, windows, weight, bias, silu)
+
+    def scan(self, inputs: ScanInputs, delta: bool, pieces: Pieces, states: Tensor | None) -> Tensor:
+        return (super().scan if inputs.v.shape[2] % LANES else recurrent.scan)(inputs, delta, pieces, states)
 
     def scores(self, network: Network, hidden: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Tensor:
         if head.serves(network):

@@ -141,7 +141,7 @@ def put(keys: Tensor, values: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> No
 
 
 @inlined
-def _sigmoid(x: Any) -> Any:
+def sigmoid(x: Any) -> Any:
     return 1 / (1 + exp(if_less(x, -60, 60, 0 - x)))
 
 
@@ -151,7 +151,7 @@ def _gate(index: int, out: Any, x: Any, rows: int, width: int) -> None:
         for at in range(0, width, LANES):
             source = x + (2 * row * width + at)
             gate = load(source)
-            store(out + (row * width + at), gate * load(source + width) * _sigmoid(gate))
+            store(out + (row * width + at), gate * load(source + width) * sigmoid(gate))
 
 
 @Kernel
@@ -160,9 +160,9 @@ def _gate_backward(index: int, to_x: Any, to_out: Any, x: Any, rows: int, width:
         for at in range(0, width, LANES):
             source, target = x + (2 * row * width + at), to_x + (2 * row * width + at)
             gate = load(source)
-            sigmoid = _sigmoid(gate)
-            grad = load(to_out + (row * width + at)) * sigmoid
-            store(target, grad * load(source + width) * (1 + gate * (1 - sigmoid)))
+            opening = sigmoid(gate)
+            grad = load(to_out + (row * width + at)) * opening
+            store(target, grad * load(source + width) * (1 + gate * (1 - opening)))
             store(target + width, grad * gate)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...model.attention import HeadShape, Segment, UnsupportedError
-from ...model.network import Kernels, Network
+from ...model.network import Kernels, Network, Runner
 from ...model.probe import full_precision
 from ...model.tree import Tree
 from ..portable import PortableKernels
@@ -28,7 +28,7 @@ class CudaKernels(PortableKernels):
         """Raises `UnsupportedError` if anything gives another result than the portable code."""
         super().__init__(network.device)
         self.dtype, self.tile = network.dtype, tile_length(network.model.config)
-        self.recorder: Any = GraphRecorder if _can_be_recorded(network) else None
+        self.recorder: Any = GraphRecorder if not network.traits.state_size and _can_be_recorded(network) else None
         self.name = " with Triton kernels" + " and CUDA graphs" * bool(self.recorder)
         large = network.model.num_parameters() >= _WORTH_COMPILING
         self.compiler = LayerCompiler() if self.recorder and large else None
@@ -45,7 +45,9 @@ class CudaKernels(PortableKernels):
         if self.compiler:
             self.compiler(network.model)
 
-    def runner(self, network: Network, capacity: int) -> KernelRunner:
+    def runner(self, network: Network, capacity: int) -> Runner:
+        if network.traits.state_size:
+            return super().runner(network, capacity)
         return KernelRunner(network, capacity, self.recorder)
 
     def tree_attention(self, network: Network, segments: Sequence[Segment]) -> TreeAttention:

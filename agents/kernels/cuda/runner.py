@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ...model.attention import Segment
 from ...model.network import Network, Runner
+from ...model.recurrent import Recurrence
 from ...sampling.runner import grown
 from .attention import Layout, Pool, tile_length
 
@@ -104,7 +105,9 @@ class KernelRunner(Runner):
         """For each bucket that has run, its graph once it has one."""
         self._record = self._recorder and self._recorder(self.network.device)
 
-    def forward(self, tokens: list[int], segments: list[Segment], rows: list[int]) -> Tensor:
+    def forward(
+        self, tokens: list[int], segments: list[Segment], rows: list[int], recur: Recurrence | None = None
+    ) -> Tensor:
         size = BUCKETS[bisect_left(BUCKETS, len(tokens))]
         staged = self._stage(size, tokens, segments, rows)
         if len(staged) > len(self._buffer):
