@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSeq2SeqLM,
     AutoTokenizer,
 )
@@ -56,9 +58,13 @@ def load_tokenizer(name: str) -> Any:
 
 def load_model(name: str, dtype: torch.dtype) -> Any:
     if base := _adapter_base(name):
-        from peft import PeftModel
+        from peft import PeftModel, load_peft_weights
 
+        with _opening(name):
+            adapted = " ".join(load_peft_weights(name, "cpu"))
         model = load_model(base, dtype)
+        if hasattr(model.base_model, "language_model") and "language_model" not in adapted:
+            model = open_whole(AutoModelForCausalLM, base, dtype=dtype)  # It was trained on the text-only class.
         with _opening(name), warnings.catch_warnings():
             warnings.filterwarnings("error", "Found missing adapter keys")
             return PeftModel.from_pretrained(model, name, is_trainable=True)
@@ -66,9 +72,12 @@ def load_model(name: str, dtype: torch.dtype) -> Any:
 
 
 def model_kind(name: str) -> tuple[Any, Any]:
-    """The class that opens a model, and the model's config."""
+    """The class that opens a model with all its parts, and the model's config."""
     shape = _open(AutoConfig, name)
-    return AutoModelForSeq2SeqLM if shape.is_encoder_decoder else AutoModelForCausalLM, shape
+    if shape.is_encoder_decoder:
+        return AutoModelForSeq2SeqLM, shape
+    has_tower = type(shape) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return AutoModelForImageTextToText if has_tower else AutoModelForCausalLM, shape
 
 
 def open_whole(kind: Any, name: str | Path, **options: Any) -> Any:

@@ -18,6 +18,7 @@ import torch
 
 from ...agents import ModelAgent
 from ...agents.model.opening import without_progress_bars
+from ...agents.model.towers import processor_files
 from ...envs import UsageError
 from ..algorithms.batch import Batch, Prediction, spread
 from ..algorithms.config import AlgorithmConfig
@@ -46,6 +47,7 @@ class Learner:
             self.weights = prepare(agent.model, config, agent.dtype)
             agent.model = self.weights.model
             stop_at(agent.model, agent.chat.end_ids)
+        self._processor_files = {} if added else processor_files(agent.model)
         self.placement = _placement(agent, self.weights, config, ranks)
         self.heads, self.optimizer = self.weights.heads, self.placement.optimizer
         self.scorer = Scorer(agent, config.token_budget, policy=self.policy)
@@ -194,6 +196,8 @@ class Learner:
         self.agent.tokenizer.save_pretrained(folder)
         if template := self._config.chat_template:
             (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+        for name, content in self._processor_files.items():
+            (folder / name).write_bytes(content)
         self.heads.save(folder)
         self.optimizer.save(folder / OPTIMIZER)
 

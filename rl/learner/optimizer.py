@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from ...agents.model.towers import under_own_names
 from ..config.sections import OptimizerConfig
 
 
@@ -57,7 +58,8 @@ class Optimizer:
     def load(self, file: Path) -> None:
         """If the run was sharded, further files beside this one hold the later rows of each moment."""
         self.adamw.state.clear()
-        pieces = [load_file(each) for each in [file, *sorted(file.parent.glob(f"{file.stem}-*{file.suffix}"))]]
+        files = [file, *sorted(file.parent.glob(f"{file.stem}-*{file.suffix}"))]
+        pieces = [under_own_names(load_file(each), self.parameters) for each in files]
         for path, value in pieces[0].items():
             name, _, key = path.rpartition("/")
             parameter = self.parameters[name]

@@ -13,6 +13,7 @@ from torch import nn
 from ...agents.model.adapters import read_tensors, seeded, with_lora
 from ...agents.model.hardware import free_memory, pick_device, pick_dtype
 from ...agents.model.opening import end_ids, model_kind, open_whole
+from ...agents.model.towers import towers_of, under_own_names
 from ...envs import UsageError
 from ..config.saved import is_adapter
 from ..config.settings import TrainConfig
@@ -53,6 +54,8 @@ def prepare(model: Any, config: TrainConfig, dtype: torch.dtype) -> Weights:
         model.requires_grad_(False)
     else:
         _require_saveable(model)
+        for tower in towers_of(model).values():
+            tower.requires_grad_(False)
         if config.algorithm.num_layers_unfrozen >= 0:
             _freeze_trunk(model, config.algorithm.num_layers_unfrozen)
     reference = frozen_copy(model, dtype) if config.algorithm.use_reference else None
@@ -142,14 +145,18 @@ def load_weights(model: Any, folder: Path) -> None:
     if hasattr(model, "peft_config"):
         import peft
 
-        report: Any = peft.set_peft_model_state_dict(model, read_tensors(folder / "adapter_model.safetensors"))
+        saved = under_own_names(read_tensors(folder / "adapter_model.safetensors"), trained)
+        report: Any = peft.set_peft_model_state_dict(model, saved)
         for name in sorted(trained.keys() & report.missing_keys) + report.unexpected_keys:
             raise KeyError(name)
         return
     # Through `from_pretrained`, since transformers renames and regroups the weights of some families when it saves.
     # With our own config: another family's would be read as this family's defaults, which are billions of weights.
     options = {"config": model.config, "dtype": torch.float32, "use_safetensors": True}
-    saved = dict(open_whole(type(model), folder, **options).named_parameters())
+    kind, saved_type = type(model), model_kind(str(folder))[1].model_type
+    if saved_type != model.config.model_type and saved_type == model.config.get_text_config().model_type:
+        kind, options["config"] = transformers.AutoModelForCausalLM, model.config.get_text_config()
+    saved = under_own_names(dict(open_whole(kind, folder, **options).named_parameters()), trained)
     for name, parameter in trained.items():
         parameter.copy_(saved[name])
 
