@@ -35,7 +35,7 @@ def towers_of(model: Any) -> dict[str, nn.Module]:
 
 
 def processor_files(model: Any) -> dict[str, bytes]:
-    """The settings of the model's processor, from where it was loaded. A saved model cannot take images without them."""
+    """The settings of its processor, from where the model was loaded. Without them, a saved one takes no images."""
     if not (towers_of(model) and model.name_or_path):
         return {}
     missing_is_fine = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
