@@ -126,18 +126,20 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Any:
 
 @Kernel
 def _put(
-    index: int, keys: Any, values: Any, slots: Any, k: Any, v: Any, rows: int, k_stride: int, v_stride: int, width: int
-) -> None:
+    index: int, keys: Any, values: Any, slots: Any, k: Any, v: Any,
+    rows: int, k_stride: int, v_stride: int, k_width: int, v_width: int,
+) -> None:  # fmt: skip
     for row in _rows(index, rows):
-        for at in range(0, width, LANES):
-            store(keys + (slots[row] * width + at), load(k + (row * k_stride + at)))
-            store(values + (slots[row] * width + at), load(v + (row * v_stride + at)))
+        for at in range(0, k_width, LANES):
+            store(keys + (slots[row] * k_width + at), load(k + (row * k_stride + at)))
+        for at in range(0, v_width, LANES):
+            store(values + (slots[row] * v_width + at), load(v + (row * v_stride + at)))
 
 
 def put(keys: Tensor, values: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> None:
-    """`keys[slots], values[slots] = k, v`.  Pools [S, heads, D], [T], rows [T, heads, D]"""
+    """`keys[slots], values[slots] = k, v`.  Pools [S, heads, D or Dv], [T], rows [T, heads, D or Dv]"""
     k, v, (rows, heads, size) = _dense_rows(k), _dense_rows(v), k.shape
-    _put(_blocks(rows), keys, values, slots, k, v, rows, k.stride(0), v.stride(0), heads * size)
+    _put(_blocks(rows), keys, values, slots, k, v, rows, k.stride(0), v.stride(0), heads * size, heads * v.shape[2])
 
 
 @inlined
