@@ -11,7 +11,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from ..model.attention import Segment
+from ..model.attention import Mask, Segment
 
 # Costs are counted in query-key pairs. The two limits keep a block's scores and keys in the processor's cache.
 _BLOCK_COST = 8000
@@ -67,7 +67,7 @@ class Block:
         self.rows = np.full((count, queries), -1)
         """Of each query in the flat batch; -1 is padding."""
         self.slots = np.full((count, keys), tiles[0].pieces[0][1].slots[0])
-        self._query_at, self._key_at = np.zeros((count, queries), np.int32), np.zeros((count, keys), np.int32)
+        self._query_at, self.key_at = np.zeros((count, queries), np.int32), np.zeros((count, keys), np.int32)
         self._on_path = np.zeros((count, queries, keys), bool)
         self._on_path[:, :, 0] = True  # padding queries see one key, so that they stay finite
         for index, tile in enumerate(tiles):
@@ -76,19 +76,17 @@ class Block:
             for row, segment, shared in tile.pieces:
                 length, new = len(segment.slots), slice(query, query + segment.new)
                 own = slice(key, key + length - shared)
-                path &= self._key_at[index] < shared
+                path &= self.key_at[index] < shared
                 path[own] = True
-                self.slots[index, own], self._key_at[index, own] = segment.slots[shared:], np.arange(shared, length)
+                self.slots[index, own], self.key_at[index, own] = segment.slots[shared:], np.arange(shared, length)
                 self.rows[index, new] = np.arange(row, row + segment.new)
                 self._query_at[index, new] = np.arange(length - segment.new, length)
                 self._on_path[index, new] = path
                 query, key = new.stop, own.stop
 
-    def unseen(self, window: int | None) -> np.ndarray:
+    def unseen(self, mask: Mask) -> np.ndarray:
         """Which keys each query may not see.  -> [B, Q, K]"""
-        query_at, key_at = self._query_at[:, :, None], self._key_at[:, None, :]
-        unseen = ~self._on_path | (key_at > query_at)
-        return unseen | (key_at <= query_at - window) if window else unseen
+        return ~self._on_path | mask.hides(self._query_at[:, :, None], self.key_at[:, None, :])
 
 
 def plan(segments: Sequence[Segment], key_cost: int) -> list[Block]:

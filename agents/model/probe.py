@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from ...envs import UsageError
-from .attention import HeadShape, UnsupportedError
+from .attention import AttentionRule, HeadShape, UnsupportedError
+from .layers.masks import MASKED_TYPES, MaskError, configured_mask, require_configured_masks
+from .layers.qwen4 import part_of_qwen4
 from .network import Kernels, LogitRule, Network, Traits
 from .padded import CachedBatch, padded_hidden, rope_switch
 from .recurrent import LAYER_TYPES, Pieces, Recurrence, StatePool, require_known_recurrence
@@ -60,8 +62,13 @@ class Probe:
             if plain:
                 raise UnsupportedError("it was asked for")
             _require_supported(self._model)
-            recurs = any(isinstance(module, torch.nn.Conv1d) for module in self._model.get_decoder().modules())
-            return self.run_tree(Traits(rule, state_size=recurs), self._stock.kernels)
+            modules = self._model.get_decoder().modules()
+            recurs = any(isinstance(module, torch.nn.Conv1d) or part_of_qwen4(module) for module in modules)
+            traits = self.run_tree(Traits(rule, state_size=recurs), self._stock.kernels)
+            require_configured_masks(self._model, rows[0])
+            return traits
+        except MaskError as error:
+            return Traits(rule, str(error))
         except Exception as error:  # whatever breaks under our attention, the stock code still runs
             why = str(error) if isinstance(error, UnsupportedError) else f"it fails on a flat batch ({error!r})"
         try:
@@ -77,20 +84,20 @@ class Probe:
     def run_tree(self, traits: Traits, kernels: Kernels) -> Traits:
         """Run the rows as one flat batch, and note what the layers ask for. Raises if its results differ."""
         config = self._model.config.get_text_config()
-        kinds, window = getattr(config, "layer_types", None), getattr(config, "sliding_window", None) or None
         network, tree = Network(self._model, torch.float32, traits, kernels), Tree.pack(self._rows)
         attention, layers, sharp = kernels.attention(network, tree.segments), dict[int, HeadShape](), set[int]()
 
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, *rest: Any) -> Tensor:
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> Tensor:
             if layer in layers:
                 raise UnsupportedError("a layer attends more than once")
-            layers[layer] = HeadShape(q.shape[1], k.shape[1], k.shape[2], v.shape[2], *rest)
-            if layers[layer].window != (window if not kinds or kinds[layer] == "sliding_attention" else None):
-                raise UnsupportedError("its sliding window is given only by the mask")
+            others = rule.mask, rule.softcap, rule.sinks is not None, rule.indexer.k.shape[1] if rule.indexer else 0
+            layers[layer] = HeadShape(q.shape[1], k.shape[1], k.shape[2], v.shape[2], *others)
+            if rule.mask != configured_mask(config, layer):
+                raise UnsupportedError("its attention has another window than its config gives")
             scores = torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(q.shape[1] // k.shape[1], 1))
-            if scores.abs().max() * scale > _SHARP:
+            if scores.abs().max() * rule.scale > _SHARP:
                 sharp.add(layer)
-            return attention(layer, q, k, v, scale, *rest)
+            return attention(layer, q, k, v, rule)
 
         pieces = Pieces.cut(tree.segments)
         recur = Recurrence(kernels, pieces, pool := StatePool(len(pieces.rows)))
@@ -132,11 +139,13 @@ def _require_supported(model: Any) -> None:
     kinds = getattr(config, "layer_types", None) or []
     if model.config.is_encoder_decoder:
         raise UnsupportedError("it is an encoder-decoder")
-    if others := set(kinds) - {"full_attention", "sliding_attention", "mlp", "moe", *LAYER_TYPES}:
+    parts = {module: part_of_qwen4(module) for module in model.get_decoder().modules()}
+    indexed = ["indexed_attention"] * ("QSAIndexer" in parts.values())
+    if others := set(kinds) - {"full_attention", "mlp", "moe", *MASKED_TYPES, *LAYER_TYPES, *indexed}:
         raise UnsupportedError(f"it has {min(others)} layers")
-    require_known_recurrence(model.get_decoder(), kinds)
-    # These three begin to matter at lengths that a short probe never reaches.
-    if getattr(config, "attention_chunk_size", None) or getattr(config, "attn_temperature_tuning", None):
+    require_known_recurrence(model.get_decoder(), kinds, [module for module in parts if parts[module] == "PLELayer"])
+    # These two begin to matter at lengths that a short probe never reaches.
+    if getattr(config, "attn_temperature_tuning", None) and config.model_type != "llama4_text":
         raise UnsupportedError("its attention depends on the position in the batch")
     if rope_switch(model.config) < math.inf:
         raise UnsupportedError("LongRoPE depends on the longest sequence in a batch")

@@ -10,7 +10,7 @@ Gated delta networks have one `g` for a head, and Kimi's have one for each row o
 
 import copy
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from types import FunctionType
@@ -114,16 +114,23 @@ class Recurrence:
 
     def convolve(self, layer: int, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> Tensor:
         """A causal convolution over each token's ancestors. Its state is their last inputs.  [T, C] -> [T, C]"""
-        pieces, (channels, width) = self.pieces, weight.shape
+        return self.kernels.convolve(*self.ancestors(layer, "history", x, weight.shape[1]), weight, bias, silu)
+
+    def ancestors(self, layer: int, kind: str, x: Tensor, width: int) -> tuple[Tensor, Tensor]:
+        """Rows, and which of them are each token's last `width`, ending with its own. Before a sequence lie zeros.
+
+        A sampler keeps what later tokens need as the layer's state of this `kind`.  [T, C] -> [R, C], [T, W]
+        """
+        pieces, channels = self.pieces, x.shape[1]
         if width not in self._windows:
             self._windows[width] = torch.from_numpy(self._window_rows(len(x), width)).to(x.device)
         windows, parts = self._windows[width], [x, x.new_zeros(1, channels)]
         if not self.pool:
-            return self.kernels.convolve(torch.cat(parts), windows, weight, bias, silu)
-        history = self.pool.of(layer, "history", x, width - 1, channels)
+            return torch.cat(parts), windows
+        history = self.pool.of(layer, kind, x, width - 1, channels)
         rows = torch.cat([*parts, history[pieces.sources[self._resumed]].flatten(0, 1)])
         history[pieces.targets] = rows[windows[pieces.rows + pieces.lengths - 1, 1:]]
-        return self.kernels.convolve(rows, windows, weight, bias, silu)
+        return rows, windows
 
     def _window_rows(self, count: int, width: int) -> np.ndarray:
         """Rows of the batch, then one of zeros, then the resumed pieces' histories.  -> [T, W], the oldest first"""
@@ -173,6 +180,12 @@ _SCANS = {
 }
 
 
+def calling(function: Callable[..., Any], ours: Mapping[str, Any]) -> Callable[..., Any]:
+    """A copy of a stock function that finds `ours` in place of the globals of those names."""
+    stock = inspect.unwrap(function)
+    return FunctionType(stock.__code__, stock.__globals__ | ours, None, stock.__defaults__, stock.__closure__)
+
+
 @cache
 def _flat_forward(kind: type) -> Callable[..., Tensor] | None:
     """A copy of a stock layer's `forward` that calls our functions in place of transformers'. None for other layers."""
@@ -180,8 +193,7 @@ def _flat_forward(kind: type) -> Callable[..., Tensor] | None:
     names = getattr(getattr(stock, "__code__", None), "co_names", ())
     if "causal_conv1d_forward" not in names or not (_SCANS.keys() & names or kind.__name__.endswith("ShortConv")):
         return None
-    ours = stock.__globals__ | _SCANS | {"causal_conv1d_forward": _convolve}
-    return FunctionType(stock.__code__, ours, None, stock.__defaults__, stock.__closure__)
+    return calling(stock, _SCANS | {"causal_conv1d_forward": _convolve})
 
 
 def adopt_recurrent_layers(view: nn.Module) -> None:
@@ -191,10 +203,10 @@ def adopt_recurrent_layers(view: nn.Module) -> None:
             module.forward = partial(forward, copy.copy(module), layer=module.layer_idx)
 
 
-def require_known_recurrence(decoder: nn.Module, layer_types: Sequence[str]) -> None:
-    """A state that is weak in a short probe would go unnoticed there, so every such layer must be one of ours."""
+def require_known_recurrence(decoder: nn.Module, layer_types: Sequence[str], known: Sequence[nn.Module]) -> None:
+    """A state that is weak in a short probe would go unnoticed there, so every such layer must be ours or `known`."""
     ours = [module for module in decoder.modules() if _flat_forward(type(module))]
-    served = {part for module in ours for part in module.modules()}
+    served = {part for module in (*ours, *known) for part in module.modules()}
     others = any(isinstance(module, nn.Conv1d) and module not in served for module in decoder.modules())
     if others or len(ours) < sum(kind in LAYER_TYPES for kind in layer_types):
         raise UnsupportedError("it has recurrent or convolutional layers of a kind that is not implemented")

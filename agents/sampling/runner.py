@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..model.attention import Segment
+from ..model.attention import AttentionRule, Segment
 from ..model.network import Network, Runner
 from ..model.recurrent import Recurrence
 
@@ -20,6 +20,7 @@ class PoolRunner(Runner):
         self.network, self.capacity, self._size = network, capacity, 0
         self.pool: dict[int, tuple[Tensor, Tensor]] = {}
         """For each layer, keys and values [slots, kv_heads, D], which grow with use up to the capacity."""
+        self._index_keys: dict[int, Tensor] = {}
 
     def forward(
         self, tokens: list[int], segments: list[Segment], rows: list[int], recur: Recurrence | None = None
@@ -29,6 +30,8 @@ class PoolRunner(Runner):
             self._size = min(self.capacity, max(2 * needed, 4096))
             for layer, (keys, values) in self.pool.items():
                 self.pool[layer] = grown(keys, self._size), grown(values, self._size)
+            for layer, keys in self._index_keys.items():
+                self._index_keys[layer] = grown(keys, self._size)
         written = torch.from_numpy(slots).to(self.network.device)
         attention = self.network.kernels.attention(self.network, segments)
         return self.network.flat(tokens, segments, _Pooled(self, written, attention), rows, recur)
@@ -40,6 +43,12 @@ class PoolRunner(Runner):
         self.network.kernels.store(*self.pool[layer], written, k, v)
         return self.pool[layer]
 
+    def store_index(self, layer: int, written: Tensor, k: Tensor) -> Tensor:
+        """The same for the keys of its indexer."""
+        if layer not in self._index_keys:
+            self._index_keys[layer] = grown(k[:0], self._size)
+        return self._index_keys[layer].index_copy_(0, written, k)
+
 
 class _Pooled(NamedTuple):
     """Attention to the pool, which first takes in the pass's own keys and values."""
@@ -48,10 +57,10 @@ class _Pooled(NamedTuple):
     written: Tensor
     attention: Any
 
-    def __call__(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None
-    ) -> Tensor:
-        return self.attention(layer, q, *self.runner.store(layer, self.written, k, v), scale, window, softcap)
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> Tensor:
+        if index := rule.indexer:
+            rule = rule._replace(indexer=index._replace(k=self.runner.store_index(layer, self.written, index.k)))
+        return self.attention(layer, q, *self.runner.store(layer, self.written, k, v), rule)
 
     def only(self, rows: Tensor) -> _Pooled:
         return self._replace(attention=self.attention.only(rows))

@@ -8,6 +8,7 @@ never crosses lanes, and one routine serves prompts, decoded tokens and training
 import copy
 import math
 from collections.abc import Sequence
+from functools import cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -15,9 +16,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...model.attention import Segment
+from ...model.attention import AttentionRule, Segment
 from ..linear import require_first_order
-from .chunks import AHEAD, CHUNK, WIDEST, Chunk, as_columns, as_pairs, clear, fetch_rows, mix, multiply_keys, scatter
+from ..selection import WORD, dropped_groups
+from .chunks import AHEAD, CHUNK, WIDEST, as_columns, as_pairs, clear, fetch_rows, mix, multiply_keys, scatter
 from .launching import Kernel
 from .vectors import (
     FLOAT,
@@ -40,22 +42,25 @@ from .vectors import (
 )
 
 Tile = tuple[Any, Any, Any, Any, int]
-"""For each lane: its token, its place in a tensor [T, heads, size], and the first position that it sees, and the end of
+"""For each lane: its token, its place in a tensor [T, heads], and the first position that it sees, and the end of
 those, in the segment being read. Then the number of lanes in use."""
 
+_FAR = 1 << 40
+"""Past every position."""
 _ROW, _POSITION, _PATH, _SHARED, _FIELDS = range(5)
 """A query token's row in the flat batch and its position; where its segment's slots start in the list of all; and how
 many of those the segment before it shares."""
 
 
 @function
-def _find_lanes(tile: Tile, first: int, head: int, tokens: Any, heads: int, group: int, size: int, window: int) -> None:
+def _find_lanes(tile: Tile, first: int, head: int, tokens: Any, heads: int, group: int, window: int, span: int) -> None:
     owners, places, starts, _, used = tile
     for lane in range(WIDEST):  # spare lanes repeat the last query
         token, member = divmod(first + min(lane, used - 1), group)
         owners[lane] = token * _FIELDS
-        places[lane] = (tokens[token * _FIELDS + _ROW] * heads + head * group + member) * size
-        starts[lane] = tokens[token * _FIELDS + _POSITION] + 1 - window
+        places[lane] = tokens[token * _FIELDS + _ROW] * heads + head * group + member
+        position = tokens[token * _FIELDS + _POSITION]
+        starts[lane] = max(position + 1 - window, position - position % span)
 
 
 @function
@@ -66,7 +71,7 @@ def _next_run(tile: Tile, first: int, tokens: Any) -> tuple[int, int, int, int]:
     with an end of 100 in B's lanes and 40 in C's; then B's from 100 on; then C's from 40 on.
     """
     owners, _, starts, ends, used = tile
-    path, shared, end, after, earliest = tokens[owners[first] + _PATH], 1 << 40, 0, first, 1 << 40
+    path, shared, end, after, earliest = tokens[owners[first] + _PATH], _FAR, 0, first, _FAR
     clear(ends, WIDEST)
     for lane in range(first, used):
         seen = tokens[owners[lane] + _POSITION] + 1
@@ -79,14 +84,25 @@ def _next_run(tile: Tile, first: int, tokens: Any) -> tuple[int, int, int, int]:
 
 
 @inlined
-def _chunk(tile: Tile, path: Any, start: int, end: int, stride: int, size: int) -> tuple[Chunk, int, int, int]:
-    """The chunk at `start`, its length, and the range of lanes that may see it, from a multiple of `ROWS`."""
+def _chunk(tile: Tile, start: int, end: int) -> tuple[int, int, int]:
+    """The length of the chunk at `start`, and the range of lanes that may see it, from a multiple of `ROWS`."""
     length, first, (_, _, _, ends, last) = min(CHUNK, -((start - end) // ROWS) * ROWS), 0, tile
     while first < last and ends[first] <= start:
         first += 1
     while first < last and ends[last - 1] <= start:
         last -= 1
-    return (path + start, length, stride, size), length, first // ROWS * ROWS, last
+    return length, first // ROWS * ROWS, last
+
+
+@function
+def _drop(scores: Any, length: int, places: Any, heads: int, start: int, dropped: Any, words: int, pooled: int) -> None:
+    """Give a vector's scores -inf where an indexer has left out the key's group, of `pooled` tokens."""
+    for lane in range(LANES):
+        bits = dropped + places[lane] // heads * words
+        for group in range(start // pooled, min((start + length - 1) // pooled + 1, words * WORD)):
+            if bits[group // WORD] >> group % WORD & 1:
+                for key in range(max(0, group * pooled - start), min(length, (group + 1) * pooled - start)):
+                    scores[key * LANES + lane] = -math.inf
 
 
 @inlined
@@ -103,29 +119,38 @@ def _mask(scores: Any, length: int, tile: Tile, lane: int, start: int, scale: fl
 
 @Kernel
 def _forward(
-    index: int, out: Any, logs: Any, q: Any, k: Any, v: Any,
-    tokens: Any, paths: Any, queries: int, width: int, heads: int, group: int, size: int, window: int, scale: float,
+    index: int, out: Any, logs: Any, q: Any, k: Any, v: Any, sinks: Any,
+    tokens: Any, paths: Any, queries: int, width: int, heads: int, group: int, size: int, v_size: int,
+    window: int, span: int, dropped: Any, words: int, pooled: int, scale: float,
 ) -> None:  # fmt: skip
     """One tile, for one head of keys. `logs` gets the binary log of each softmax's denominator."""
     head, number = divmod(index, (queries + width - 1) // width)
-    k, v, used = k + head * size, v + head * size, min(width, queries - number * width)
+    k, v, used = k + head * size, v + head * v_size, min(width, queries - number * width)
     tile = scratch(WIDEST, INDEX), scratch(WIDEST, INDEX), scratch(WIDEST, FLOAT), scratch(WIDEST, FLOAT), used
-    _find_lanes(tile, number * width, head, tokens, heads, group, size, window)
-    columns, sums = scratch(WIDEST * size, q), scratch(WIDEST * size, FLOAT)
+    _find_lanes(tile, number * width, head, tokens, heads, group, window, span)
+    columns, sums = scratch(WIDEST * size, q), scratch(WIDEST * v_size, FLOAT)
     scores, weights = scratch(CHUNK * LANES, FLOAT), scratch(CHUNK * LANES, q)
     largest, mass, shrink = scratch(WIDEST, FLOAT), scratch(WIDEST, FLOAT), scratch(LANES, FLOAT)
     as_columns(columns, q, tile[1], used, size)
-    fetch_rows(out, tile[1], used, size)
-    clear(sums, width * size)
+    fetch_rows(out, tile[1], used, v_size)
+    clear(sums, width * v_size)
     for lane in range(WIDEST):
-        largest[lane], mass[lane] = -1e30, 0
+        mass[lane] = sinks[tile[1][lane] % heads] * LOG2_E
+    for lane in range(0, width, LANES):  # Each softmax starts from its sink.
+        top = nearest_integer(load(mass + lane))
+        store(largest + lane, top)
+        store(mass + lane, exp2(load(mass + lane) - top, 0))
     segment = 0
     while segment < used:
         path, begin, end, segment = _next_run(tile, segment, tokens)
         for start in range(begin, end, CHUNK):
-            chunk, length, first, last = _chunk(tile, paths + path, start, end, heads // group * size, size)
+            length, first, last = _chunk(tile, start, end)
+            keys = k, paths + (path + start), length, heads // group * size, size
+            values = v, paths + (path + start), length, heads // group * v_size, v_size
             for lane in range(first // LANES * LANES, last, LANES):
-                multiply_keys(scores, columns + lane * size, k, chunk, v, lane <= first)
+                multiply_keys(scores, columns + lane * size, keys, values, lane <= first)
+                if words:
+                    _drop(scores, length, tile[1] + lane, heads, start, dropped, words, pooled)
                 # Against a power of two, a weight rounds the same in any batch, so sampler and scorer agree.
                 before, top = load(largest + lane), nearest_integer(_mask(scores, length, tile, lane, start, scale))
                 top, summed = if_less(before, top, top, before), full(0)
@@ -137,11 +162,11 @@ def _forward(
                 store(largest + lane, top)
                 store(mass + lane, load(mass + lane) * load(shrink) + summed)
                 for row in range(max(lane, first), min(lane + LANES, last)):
-                    _scale(sums + row * size, sums + row * size, size, shrink[row - lane])
-                mix(sums + lane * size, weights, v, chunk, first - lane, last - lane)
+                    _scale(sums + row * v_size, sums + row * v_size, v_size, shrink[row - lane])
+                mix(sums + lane * v_size, weights, values, first - lane, last - lane)
     for lane in range(used):
-        _scale(out + tile[1][lane], sums + lane * size, size, 1 / mass[lane])
-        logs[tile[1][lane] // size] = largest[lane] + math.log2(mass[lane])
+        _scale(out + tile[1][lane] * v_size, sums + lane * v_size, v_size, 1 / mass[lane])
+        logs[tile[1][lane]] = largest[lane] + math.log2(mass[lane])
 
 
 @inlined
@@ -152,42 +177,48 @@ def _scale(out: Any, row: Any, size: int, factor: float) -> None:
 
 @Kernel
 def _backward(
-    index: int, to_q: Any, to_kv: Any, to_out: Any, slots: int, shares: int,
+    index: int, to_q: Any, to_k: Any, to_v: Any, to_out: Any, slots: int, shares: int,
     out: Any, logs: Any, q: Any, k: Any, v: Any,
-    tokens: Any, paths: Any, queries: int, width: int, heads: int, group: int, size: int, window: int, scale: float,
+    tokens: Any, paths: Any, queries: int, width: int, heads: int, group: int, size: int, v_size: int,
+    window: int, span: int, dropped: Any, words: int, pooled: int, scale: float,
 ) -> None:  # fmt: skip
-    """One of `shares` of the tiles, for one head of keys. It sums into its own [2, slots, size] of `to_kv`."""
+    """One of `shares` of the tiles, for one head of keys. It sums into its own slots of `to_k` and `to_v`."""
     share, head = divmod(index, heads // group)
-    k, v, to_k = k + head * size, v + head * size, to_kv + index * 2 * slots * size
-    clear(to_k, 2 * slots * size)
+    k, v, to_k, to_v = k + head * size, v + head * v_size, to_k + index * slots * size, to_v + index * slots * v_size
+    clear(to_k, slots * size)
+    clear(to_v, slots * v_size)
     lanes = scratch(WIDEST, INDEX), scratch(WIDEST, INDEX), scratch(WIDEST, FLOAT), scratch(WIDEST, FLOAT)
-    columns, to_columns, sums = scratch(WIDEST * size, q), scratch(WIDEST * size, q), scratch(WIDEST * size, FLOAT)
-    pairs, to_pairs = scratch(WIDEST * size, q), scratch(WIDEST * size, q)
+    columns, to_columns, sums = scratch(WIDEST * size, q), scratch(WIDEST * v_size, q), scratch(WIDEST * size, FLOAT)
+    pairs, to_pairs = scratch(WIDEST * size, q), scratch(WIDEST * v_size, q)
     scores, to_weights = scratch(CHUNK * LANES, FLOAT), scratch(CHUNK * LANES, FLOAT)
     weights, to_scores, paired = scratch(CHUNK * WIDEST, q), scratch(CHUNK * WIDEST, q), scratch(CHUNK * LANES, q)
     log, mean, places = scratch(WIDEST, FLOAT), scratch(WIDEST, FLOAT), lanes[1]
     for offset in range(share * width, queries, shares * width):
         used = min(width, queries - offset)
         tile = (*lanes, used)
-        _find_lanes(tile, offset, head, tokens, heads, group, size, window)
+        _find_lanes(tile, offset, head, tokens, heads, group, window, span)
         as_columns(columns, q, places, used, size)
-        as_columns(to_columns, to_out, places, used, size)
+        as_columns(to_columns, to_out, places, used, v_size)
         as_pairs(pairs, q, places, used, size)
-        as_pairs(to_pairs, to_out, places, used, size)
+        as_pairs(to_pairs, to_out, places, used, v_size)
         clear(sums, width * size)
         for lane in range(width):
             summed = full(0)
-            for at in range(places[lane], places[lane] + size, LANES):
+            for at in range(places[lane] * v_size, (places[lane] + 1) * v_size, LANES):
                 summed += load(out + at) * load(to_out + at)
-            log[lane], mean[lane] = logs[places[lane] // size], total(summed)
+            log[lane], mean[lane] = logs[places[lane]], total(summed)
         segment = 0
         while segment < used:
             path, begin, end, segment = _next_run(tile, segment, tokens)
             for start in range(begin, end, CHUNK):
-                chunk, length, first, last = _chunk(tile, paths + path, start, end, heads // group * size, size)
+                length, first, last = _chunk(tile, start, end)
+                keys = k, paths + (path + start), length, heads // group * size, size
+                values = v, paths + (path + start), length, heads // group * v_size, v_size
                 for lane in range(first // LANES * LANES, last, LANES):
-                    multiply_keys(scores, columns + lane * size, k, chunk, v, lane <= first)
-                    multiply_keys(to_weights, to_columns + lane * size, v, chunk, v, lane < 0)
+                    multiply_keys(scores, columns + lane * size, keys, values, lane <= first)
+                    multiply_keys(to_weights, to_columns + lane * v_size, values, values, lane < 0)
+                    if words:
+                        _drop(scores, length, places + lane, heads, start, dropped, words, pooled)
                     _mask(scores, length, tile, lane, start, scale)
                     for key in range(length):
                         weight = exp2(load(scores + key * LANES) - load(log + lane), 0)
@@ -197,11 +228,11 @@ def _backward(
                     for key in range(0, length, 2):
                         row = to_scores + (key * WIDEST + lane)
                         store_pairs(paired + key * LANES, row, row + WIDEST)
-                    mix(sums + lane * size, paired, k, chunk, first - lane, last - lane)
-                scatter(to_k, to_scores, pairs, chunk, first, last)
-                scatter(to_k + slots * size, weights, to_pairs, chunk, first, last)
+                    mix(sums + lane * size, paired, keys, first - lane, last - lane)
+                scatter(to_k, to_scores, pairs, keys, first, last)
+                scatter(to_v, weights, to_pairs, values, first, last)
         for lane in range(used):
-            _scale(to_q + places[lane], sums + lane * size, size, 1.0)
+            _scale(to_q + places[lane] * size, sums + lane * size, size, 1.0)
 
 
 class _Plan(NamedTuple):
@@ -216,37 +247,53 @@ class _Plan(NamedTuple):
     heads: int
     group: int
     size: int
+    v_size: int
     window: int
+    span: int
+    """Of the model's chunks, where its attention is chunked."""
+    dropped: Tensor
+    words: int
+    """In a row of `dropped`; 0 if no key is."""
+    pooled: int
     scale: float
 
 
-def _attended(q: Tensor, k: Tensor, v: Tensor, plan: _Plan) -> tuple[Tensor, Tensor]:
-    out, logs = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32)
-    _forward(-(-plan.queries // plan.width) * k.shape[1], out, logs, q, k, v, *plan)
+@cache
+def _no_sinks(heads: int) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.full([heads], -1e30, dtype=torch.float32, device="cpu")
+
+
+def _attended(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, plan: _Plan) -> tuple[Tensor, Tensor]:
+    out, logs = q.new_empty(*q.shape[:2], plan.v_size), q.new_empty(q.shape[:2], dtype=torch.float32)
+    _forward(-(-plan.queries // plan.width) * k.shape[1], out, logs, q, k, v, sinks, *plan)
     return out, logs
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, plan: _Plan) -> Tensor:
-        ctx.plan, (out, logs) = plan, _attended(q, k, v, plan)
-        ctx.save_for_backward(out, logs, q, k, v)
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, plan: _Plan) -> Tensor:
+        ctx.plan, (out, logs) = plan, _attended(q, k, v, sinks, plan)
+        ctx.save_for_backward(out, logs, q, k, v, sinks)
         return out
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         require_first_order()
-        saved = _, _, q, k, _ = ctx.saved_tensors
-        (slots, kv_heads, size), threads = k.shape, torch.get_num_threads()
-        shares = threads // math.gcd(threads, kv_heads)
-        to_q, to_kv = torch.empty_like(q), q.new_empty(shares, kv_heads, 2, slots, size, dtype=torch.float32)
-        _backward(shares * kv_heads, to_q, to_kv, grads[0].contiguous(), slots, shares, *saved, *ctx.plan)
-        to_k, to_v = to_kv.sum(0).permute(1, 2, 0, 3).to(k.dtype, memory_format=torch.contiguous_format)
-        return to_q, to_k, to_v, None
+        out, logs, q, k, v, sinks = ctx.saved_tensors
+        (slots, kv_heads, _), threads = k.shape, torch.get_num_threads()
+        shares, to_out, to_q = threads // math.gcd(threads, kv_heads), grads[0].contiguous(), torch.empty_like(q)
+        sums = [x.new_empty(shares, kv_heads, slots, x.shape[2], dtype=torch.float32) for x in (k, v)]
+        _backward(shares * kv_heads, to_q, *sums, to_out, slots, shares, out, logs, q, k, v, *ctx.plan)
+        to_k, to_v = (each.sum(0).transpose(0, 1).to(k.dtype, memory_format=torch.contiguous_format) for each in sums)
+        if not ctx.needs_input_grad[3]:
+            return to_q, to_k, to_v, None, None
+        to_sinks = -((sinks * LOG2_E - logs).exp2() * torch.linalg.vecdot(out.float(), to_out.float())).sum(0)
+        return to_q, to_k, to_v, to_sinks, None
 
 
 def serves(size: int, value_size: int, softcap: float | None) -> bool:
-    return size == value_size and not size % LANES and not softcap
+    return not (size % LANES or value_size % LANES or softcap)
 
 
 class LaneAttention:
@@ -264,7 +311,7 @@ class LaneAttention:
         counts = np.array([segment.new for _, segment in ordered])
         tokens = np.repeat(np.array(fields, np.int64), counts, 0)
         tokens[:, :_PATH] += (np.arange(len(tokens)) - np.repeat(counts.cumsum() - counts, counts))[:, None]
-        self._tokens = torch.from_numpy(tokens)
+        self._segments, self._tokens = segments, torch.from_numpy(tokens)
         spare = np.full(ROWS + AHEAD, before[0])  # which the last chunk reads, and masks
         self._paths = torch.from_numpy(
             np.concatenate([*(segment.slots for _, segment in ordered), spare], dtype=np.int64)
@@ -276,7 +323,7 @@ class LaneAttention:
         kept = np.flatnonzero(np.isin(tokens[:, _ROW], wanted))
         # A token shares with the last one kept what the segments between them all do, as far as that one sees.
         starts_segment = np.diff(tokens[:, _PATH], prepend=-1) != 0
-        shared = np.where(starts_segment, tokens[:, _SHARED], 1 << 40)[: kept[-1] + 1]
+        shared = np.where(starts_segment, tokens[:, _SHARED], _FAR)[: kept[-1] + 1]
         shared = np.minimum.reduceat(shared, np.append(0, kept[:-1] + 1))
         tokens = tokens[kept]
         shared[1:] = np.minimum(shared[1:], tokens[:-1, _POSITION] + 1)
@@ -285,13 +332,15 @@ class LaneAttention:
         twin._tokens = torch.from_numpy(tokens)
         return twin
 
-    def __call__(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None
-    ) -> Tensor:
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> Tensor:
         """Attention of the flat batch's queries [T, heads, D] to keys and values [slots, kv_heads, D], with no cap."""
         length, heads, size = q.shape
         group = heads // k.shape[1]
         width = min(WIDEST, LANES * (1 + length * heads // (4 * LANES * torch.get_num_threads())))
-        sizes = length * group, width, heads, group, size, window or 1 << 40
-        inputs = q.contiguous(), k.contiguous(), v.contiguous(), _Plan(self._tokens, self._paths, *sizes, float(scale))
+        sizes, (window, span) = (length * group, width, heads, group, size, v.shape[2]), rule.mask
+        dropped = dropped_groups(rule.indexer, self._segments)
+        selection = (dropped.bits, dropped.bits.shape[1], dropped.size) if dropped else (self._tokens, 0, 1)
+        plan = _Plan(self._tokens, self._paths, *sizes, window or _FAR, span or _FAR, *selection, float(rule.scale))
+        sinks = _no_sinks(heads) if rule.sinks is None else rule.sinks.float().contiguous()
+        inputs = q.contiguous(), k.contiguous(), v.contiguous(), sinks, plan
         return _Attention.apply(*inputs) if torch.is_grad_enabled() else _attended(*inputs)[0]

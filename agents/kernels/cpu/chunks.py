@@ -26,8 +26,8 @@ CHUNK, WIDEST = 64, 4 * LANES
 AHEAD = 2 * ROWS
 """How many keys ahead of its products the pool is fetched."""
 
-Chunk = tuple[Any, int, int, int]
-"""Its slots; their number, a multiple of `ROWS`; the distance between slots in the pool; the size of a head."""
+Chunk = tuple[Any, Any, int, int, int]
+"""A pool of keys or values; the slots; how many, a multiple of `ROWS`; their stride; the size of a head."""
 
 
 @inlined
@@ -40,7 +40,7 @@ def clear(numbers: Any, count: int) -> None:
 def fetch_rows(source: Any, places: Any, used: int, size: int) -> None:
     for at in range(0, size, 2 * LANES):
         for lane in range(used):
-            prefetch(source + (places[lane] + at))
+            prefetch(source + (places[lane] * size + at))
 
 
 @function
@@ -49,7 +49,7 @@ def as_columns(out: Any, source: Any, places: Any, used: int, size: int) -> None
     fetch_rows(source, places, used, size)
     for first in range(0, used, LANES):
         for lane in range(0, LANES, ROWS):
-            offsets, target = listed(1, places + (first + lane)), out + (first * size + 2 * lane)
+            offsets, target = listed(size, places + (first + lane)), out + (first * size + 2 * lane)
             for at in range(0, size, 2):
                 for i in range(ROWS):
                     copy_pair(target + (at * LANES + 2 * i), source + (offsets[i] + at))
@@ -60,22 +60,25 @@ def as_pairs(out: Any, source: Any, places: Any, used: int, size: int) -> None:
     """Lay out rows for `scatter`: [size / LANES, WIDEST / 2, LANES, 2]."""
     for lane in range(0, used, 2):
         for at in range(0, size, LANES):
-            first, second = source + (places[lane] + at), source + (places[lane + 1] + at)
+            first, second = source + (places[lane] * size + at), source + (places[lane + 1] * size + at)
             store_pairs(out + (at * WIDEST + lane * LANES), first, second)
 
 
 @function
-def multiply_keys(scores: Any, columns: Any, pool: Any, chunk: Chunk, later: Any, fetch: bool) -> None:
+def multiply_keys(scores: Any, columns: Any, chunk: Chunk, later: Chunk, fetch: bool) -> None:
     """[length, LANES] = pool[slots] @ columns. With `fetch`, prefetch the keys ahead, and these slots of `later`."""
-    slots, length, stride, size = chunk
+    (pool, slots, length, stride, size), (later_pool, _, _, later_stride, later_size) = chunk, later
     for key in range(0, length, ROWS):
         even, odd, offsets = zeros(), zeros(), listed(stride, slots + key)
         if fetch:
             ahead = listed(stride, slots + (key + AHEAD))
+            beside = listed(later_stride, slots + key)
             for at in range(0, size, 2 * LANES):
                 for i in range(ROWS):
                     prefetch(pool + (ahead[i] + at))
-                    prefetch(later + (offsets[i] + at))
+            for at in range(0, later_size, 2 * LANES):
+                for i in range(ROWS):
+                    prefetch(later_pool + (beside[i] + at))
         for at in range(0, size, 4):
             even = outer(even, pool + at, offsets, columns + at * LANES)
             odd = outer(odd, pool + (at + 2), offsets, columns + (at + 2) * LANES)
@@ -90,9 +93,9 @@ def _second(at: int, size: int) -> int:
 
 
 @function
-def mix(sums: Any, weights: Any, pool: Any, chunk: Chunk, first: int, last: int) -> None:
+def mix(sums: Any, weights: Any, chunk: Chunk, first: int, last: int) -> None:
     """[LANES, size] += weights.T @ pool[slots], in lanes `first` to `last`. The weights are [length / 2, LANES, 2]."""
-    slots, length, stride, size = chunk
+    pool, slots, length, stride, size = chunk
     for lane in range(max(0, first), min(LANES, last), ROWS):
         tile, apart = sums + lane * size, spaced(size, ROWS)
         for at in range(0, size, 2 * LANES):
@@ -110,7 +113,7 @@ def mix(sums: Any, weights: Any, pool: Any, chunk: Chunk, first: int, last: int)
 @function
 def scatter(sink: Any, weights: Any, pairs: Any, chunk: Chunk, first: int, last: int) -> None:
     """sink[slots] += [length, WIDEST] @ pairs, over lanes `first` to `last`"""
-    slots, length, _, size = chunk
+    _, slots, length, _, size = chunk
     for key in range(0, length, ROWS):
         rows = listed(size, slots + key)
         for at in range(0, size, 2 * LANES):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...model.attention import AttentionRule, Mask
 from ...model.view import is_hooked
 from .rows import Gate, Norm, rotate
 from .vectors import LANES
@@ -79,7 +80,7 @@ class Layer:
         q, k = rotate(q, cos, sin), rotate(k, cos, sin)
         if wanted is not None:
             x, q, attend = x.index_select(0, wanted), q.index_select(0, wanted), attend.only(wanted)
-        x = self.out(attend(self.index, q, k, v, self.scale, self.window, None).view(len(x), -1), x)
+        x = self.out(attend(self.index, q, k, v, AttentionRule(self.scale, Mask(self.window))).view(len(x), -1), x)
         return self.down(Gate.run(self.up(norm(self.norms[1], x))), x).unsqueeze(0)
 
     def operands(self) -> tuple[Any, list[Tensor]] | None:

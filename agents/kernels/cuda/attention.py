@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...model.attention import Segment
+from ...model.attention import AttentionRule, Segment
+from ..selection import dropped_groups
 from . import attention_kernels as kernels
 
 _LANES = 64
@@ -50,26 +51,39 @@ class Layout:
         """[T]: where in the table each token's own slot is."""
 
 
+def _settings(rule: AttentionRule, segments: Sequence[Segment]) -> tuple[Any, ...]:
+    """The rule as the last arguments of an operator: sinks, dropped, pooled, scale, window, chunk, cap."""
+    dropped, (window, chunk) = dropped_groups(rule.indexer, segments) if rule.indexer else None, rule.mask
+    return rule.sinks, *(dropped or (None, 0)), rule.scale, window or 0, chunk or 0, rule.softcap or 0.0
+
+
+def _words(dropped: Tensor | None) -> int:
+    return 0 if dropped is None else dropped.shape[1]
+
+
 def _forward(
-    q: Tensor, k: Tensor, v: Tensor, tiles: Tensor, table: Tensor, tile: int, scale: float, window: int, cap: float
-) -> tuple[Tensor, Tensor]:
+    q: Tensor, k: Tensor, v: Tensor, tiles: Tensor, table: Tensor, tile: int,
+    sinks: Tensor | None, dropped: Tensor | None, pooled: int, scale: float, window: int, chunk: int, cap: float,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Rows that no tile covers are zero.  -> [T, heads, Dv], log-normalisers [T, heads]"""
     out, lse = q.new_zeros(*q.shape[:2], v.shape[2]), q.new_empty(q.shape[:2], dtype=torch.float32)
-    constants = kernels.constants(q, v, window, cap)
+    constants = kernels.constants(q, v, window, chunk, pooled, cap)
     grid = len(tiles), v.shape[1], -(-tile * constants["GROUP"] // constants["LANES"])
+    inputs = q.contiguous(), k.contiguous(), v.contiguous(), sinks
     with torch.cuda.device_of(q):
-        kernels.forward[grid](q.contiguous(), k, v, out, lse, tiles, table, scale, **constants)  # pyright: ignore
+        kernels.forward[grid](*inputs, out, lse, tiles, table, dropped, _words(dropped), scale, **constants)  # pyright: ignore
     return out, lse
 
 
 @torch.library.custom_op("turngym::pool_attention", mutates_args=("keys", "values"))
 def _pool_attention(
     q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, written: Tensor,
-    tiles: Tensor, table: Tensor, tile: int, scale: float, window: int, cap: float,
+    tiles: Tensor, table: Tensor, tile: int,
+    sinks: Tensor | None, dropped: Tensor | None, pooled: int, scale: float, window: int, chunk: int, cap: float,
 ) -> Tensor:  # fmt: skip
     keys.index_copy_(0, written, k)
     values.index_copy_(0, written, v)
-    return _forward(q, keys, values, tiles, table, tile, scale, window, cap)[0]
+    return _forward(q, keys, values, tiles, table, tile, sinks, dropped, pooled, scale, window, chunk, cap)[0]
 
 
 @_pool_attention.register_fake
@@ -88,11 +102,10 @@ class _PoolLayer:
     table: Tensor
     tile: int
 
-    def __call__(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None
-    ) -> Tensor:
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> Tensor:
+        assert rule.indexer is None, "this pool has no room for an indexer's keys"
         plan = self.written, self.tiles, self.table, self.tile
-        return _pool_attention(q, k, v, self.keys, self.values, *plan, scale, window or 0, softcap or 0.0)
+        return _pool_attention(q, k, v, self.keys, self.values, *plan, *_settings(rule, ()))
 
 
 class Pool:
@@ -108,12 +121,25 @@ class Pool:
         return self.layer(layer)(layer, *inputs)
 
 
+class SlotAttention:
+    """The plan for a pass without gradients, whose keys and values are given for every slot. Every layer uses it."""
+
+    def __init__(self, segments: Sequence[Segment], device: torch.device, tile: int) -> None:
+        arrays = Layout(segments, tile).tiles, np.concatenate([segment.slots for segment in segments])
+        self.plan = tuple(torch.from_numpy(array.astype(np.int32)).to(device) for array in arrays)
+        self.segments, self.tile = segments, tile
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> Tensor:
+        return _forward(q, k, v, *self.plan, self.tile, *_settings(rule, self.segments))[0]
+
+
 @torch.library.custom_op("turngym::tree_attention", mutates_args=())
 def _tree_attention(
     q: Tensor, k: Tensor, v: Tensor, spans: Tensor, ends: Tensor, positions: Tensor,
-    tiles: Tensor, table: Tensor, tile: int, scale: float, window: int, cap: float,
+    tiles: Tensor, table: Tensor, tile: int,
+    sinks: Tensor | None, dropped: Tensor | None, pooled: int, scale: float, window: int, chunk: int, cap: float,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    return _forward(q, k.contiguous(), v.contiguous(), tiles, table, tile, scale, window, cap)
+    return _forward(q, k, v, tiles, table, tile, sinks, dropped, pooled, scale, window, chunk, cap)
 
 
 @_tree_attention.register_fake
@@ -124,14 +150,16 @@ def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 @torch.library.custom_op("turngym::tree_attention_backward", mutates_args=())
 def _tree_gradients(
     d_out: Tensor, delta: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor,
-    spans: Tensor, ends: Tensor, positions: Tensor, scale: float, window: int, cap: float,
+    spans: Tensor, ends: Tensor, positions: Tensor,
+    dropped: Tensor | None, pooled: int, scale: float, window: int, chunk: int, cap: float,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     d_q, d_k, d_v = (x.new_zeros(x.shape, dtype=torch.float32) for x in (q, k, v))
-    constants = kernels.constants(q, v, window, cap, for_backward=True)
+    constants = kernels.constants(q, v, window, chunk, pooled, cap, for_backward=True)
     grid = len(spans), v.shape[1], _SPAN_KEYS // constants["KEYS"]
     inputs = (x.contiguous() for x in (q, k, v, lse, d_out, delta))
+    plan = spans, ends, positions, dropped, _words(dropped)
     with torch.cuda.device_of(q):
-        kernels.backward[grid](*inputs, d_q, d_k, d_v, spans, ends, positions, scale, **constants)  # pyright: ignore
+        kernels.backward[grid](*inputs, d_q, d_k, d_v, *plan, scale, **constants)  # pyright: ignore
     return d_q, d_k, d_v
 
 
@@ -141,14 +169,16 @@ def _(d_out: Tensor, delta: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor
 
 
 def _keep(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:6])
-    ctx.settings = inputs[-3:]
+    ctx.save_for_backward(*output, inputs[9], *inputs[:6], inputs[10])
+    ctx.settings = inputs[11:]
 
 
 def _differentiate(ctx: Any, d_out: Tensor, _d_lse: Tensor) -> tuple[Tensor | None, ...]:
-    out, lse, *inputs = ctx.saved_tensors
+    out, lse, sinks, *inputs = ctx.saved_tensors
     delta = (out.float() * d_out.float()).sum(2)
-    return *(grad.to(out.dtype) for grad in _tree_gradients(d_out, delta, lse, *inputs, *ctx.settings)), *[None] * 9
+    grads = (grad.to(out.dtype) for grad in _tree_gradients(d_out, delta, lse, *inputs, *ctx.settings))
+    d_sinks = None if sinks is None else -((sinks - lse).exp() * delta).sum(0).to(sinks.dtype)
+    return *grads, *[None] * 6, d_sinks, *[None] * 6
 
 
 _tree_attention.register_autograd(_differentiate, setup_context=_keep)
@@ -172,9 +202,7 @@ class TreeAttention:
         spans, tiles = (np.pad(array, ((0, 1), (0, 0))) for array in (spans, layout.tiles))
         arrays = spans, ends, layout.positions, tiles, np.concatenate([segment.slots for segment in segments])
         self.plan = tuple(torch.from_numpy(array.astype(np.int32)).to(device) for array in arrays)
-        self.tile = tile
+        self.segments, self.tile = segments, tile
 
-    def __call__(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None
-    ) -> Tensor:
-        return _tree_attention(q, k, v, *self.plan, self.tile, scale, window or 0, softcap or 0.0)[0]
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> Tensor:
+        return _tree_attention(q, k, v, *self.plan, self.tile, *_settings(rule, self.segments))[0]

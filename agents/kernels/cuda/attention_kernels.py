@@ -52,11 +52,32 @@ def through_soft_cap(grad: tensor, capped: tensor, CAP: constexpr) -> tensor:
 
 
 @triton.jit
+def _first_seen(at: tensor, WINDOW: constexpr, CHUNK: constexpr) -> tensor:
+    """The earliest position that a query at each of these sees."""
+    first = at * 0
+    if CHUNK != 0:
+        first = at - at % CHUNK
+    if WINDOW != 0:
+        first = tl.maximum(first, at - WINDOW + 1)
+    return first
+
+
+@triton.jit
+def _selected(dropped: tensor, words: int, token: tensor, key_at: tensor, visible: tensor, POOLED: constexpr) -> tensor:
+    """Those of the `visible` pairs that an indexer, with groups of `POOLED` tokens, has not left out."""
+    if POOLED != 0:
+        group = key_at // POOLED
+        word = tl.load(dropped + token.to(tl.int64) * words + group // 64, visible, 0)
+        visible = visible & ((word >> (group % 64)) & 1 == 0)
+    return visible
+
+
+@triton.jit(do_not_specialize=["words"])
 def forward(
-    q: tensor, k: tensor, v: tensor, out: tensor, lse: tensor,
-    tiles: tensor, table: tensor, scale: float,
+    q: tensor, k: tensor, v: tensor, sinks: tensor, out: tensor, lse: tensor,
+    tiles: tensor, table: tensor, dropped: tensor, words: int, scale: float,
     KV_HEADS: constexpr, GROUP: constexpr, D: constexpr, D_PADDED: constexpr, DV: constexpr, DV_PADDED: constexpr,
-    WINDOW: constexpr, CAP: constexpr, LANES: constexpr, KEYS: constexpr,
+    WINDOW: constexpr, CHUNK: constexpr, POOLED: constexpr, CAP: constexpr, LANES: constexpr, KEYS: constexpr,
 ) -> None:  # fmt: skip
     """Attention for a tile of one segment's queries, over the keys that `table` lists for its sequence.
 
@@ -74,18 +95,18 @@ def forward(
         query, query_at = _load(q, rows, live, D, D_PADDED), (position + token)[:, None]
 
         top, total = tl.full([LANES], -1e30, tl.float32), tl.zeros([LANES], tl.float32)
+        if sinks is not None:
+            top, total = tl.load(sinks + kv_head * GROUP + lane % GROUP).to(tl.float32), total + 1
         mixed = tl.zeros([LANES, DV_PADDED], tl.float32)
-        first_key = 0
-        if WINDOW != 0:
-            first_key = tl.maximum(position - WINDOW + 1, 0)
-        for start in range(first_key, position + count, KEYS):
+        for start in range(_first_seen(position, WINDOW, CHUNK), position + count, KEYS):
             key_at = start + tl.arange(0, KEYS)
             exists = key_at < position + count
             keys = tl.load(slots + key_at, exists, 0) * KV_HEADS + kv_head
             score = soft_cap(_dot(query, tl.trans(_load(k, keys, exists, D, D_PADDED))) * scale, CAP)
             visible = key_at[None, :] <= query_at
-            if WINDOW != 0:
-                visible = visible & (key_at[None, :] > query_at - WINDOW)
+            if WINDOW + CHUNK != 0:
+                visible = visible & (key_at[None, :] >= _first_seen(query_at, WINDOW, CHUNK))
+            visible = _selected(dropped, words, (row + token)[:, None], key_at[None, :], visible, POOLED)
             score = tl.where(visible, score, float("-inf"))
             new_top = tl.maximum(top, tl.max(score, 1))
             weight, decay = tl.exp(score - new_top[:, None]), tl.exp(top - new_top)
@@ -98,13 +119,13 @@ def forward(
         tl.store(lse + rows, top + tl.log(total), live)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["words"])
 def backward(
     q: tensor, k: tensor, v: tensor, lse: tensor, d_out: tensor, delta: tensor,
     d_q: tensor, d_k: tensor, d_v: tensor,
-    spans: tensor, ends: tensor, positions: tensor, scale: float,
+    spans: tensor, ends: tensor, positions: tensor, dropped: tensor, words: int, scale: float,
     KV_HEADS: constexpr, GROUP: constexpr, D: constexpr, D_PADDED: constexpr, DV: constexpr, DV_PADDED: constexpr,
-    WINDOW: constexpr, CAP: constexpr, LANES: constexpr, KEYS: constexpr,
+    WINDOW: constexpr, CHUNK: constexpr, POOLED: constexpr, CAP: constexpr, LANES: constexpr, KEYS: constexpr,
 ) -> None:  # fmt: skip
     """Add to the float32 gradients what passes between a span of keys and a span of queries.
 
@@ -126,8 +147,10 @@ def backward(
         rows = (token * KV_HEADS + kv_head) * GROUP + lane % GROUP
         query, d_mixed = _load(q, rows, live, D, D_PADDED), _load(d_out, rows, live, DV, DV_PADDED)
         visible = live[None, :] & (key_row[:, None] <= token[None, :]) & (token[None, :] < end[:, None])
-        if WINDOW != 0:
-            visible = visible & (key_at[:, None] > tl.load(positions + token, live, 0)[None, :] - WINDOW)
+        if WINDOW + CHUNK != 0:
+            first = _first_seen(tl.load(positions + token, live, 0), WINDOW, CHUNK)
+            visible = visible & (key_at[:, None] >= first[None, :])
+        visible = _selected(dropped, words, token[None, :], key_at[:, None], visible, POOLED)
         score = soft_cap(_dot(key, tl.trans(query)) * scale, CAP)  # [KEYS, LANES]
         weight = tl.exp(tl.where(visible, score - tl.load(lse + rows, live, 0.0)[None, :], float("-inf")))
         d_score = weight * (_dot(value, tl.trans(d_mixed)) - tl.load(delta + rows, live, 0.0)[None, :])
@@ -139,7 +162,9 @@ def backward(
     _add(d_v, keys, exists, d_value, DV, DV_PADDED)
 
 
-def constants(q: Tensor, v: Tensor, window: int, cap: float, for_backward: bool = False) -> dict[str, int | float]:
+def constants(
+    q: Tensor, v: Tensor, window: int, chunk: int, pooled: int, cap: float, for_backward: bool = False
+) -> dict[str, int | float]:
     """What a kernel is compiled for. Blocks shrink as heads grow, to fit the 99 KB of shared memory of smaller GPUs."""
     padded, v_padded = (max(16, triton.next_power_of_2(x.shape[2])) for x in (q, v))
     block = max(16, min(64, (1 << 14) // (max(padded, v_padded) * q.element_size())))
@@ -153,6 +178,8 @@ def constants(q: Tensor, v: Tensor, window: int, cap: float, for_backward: bool 
         "DV": v.shape[2],
         "DV_PADDED": v_padded,
         "WINDOW": window,
+        "CHUNK": chunk,
+        "POOLED": pooled,
         "CAP": cap,
         "LANES": max(16, block // 2) if for_backward else block,
         "KEYS": block,

@@ -3,19 +3,20 @@
 import random
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...model.attention import HeadShape, Segment, UnsupportedError
+from ...model.attention import Attend, AttentionRule, HeadShape, Index, Segment, UnsupportedError
 from ...model.network import Kernels, Network, Runner
 from ...model.probe import full_precision
 from ...model.tree import Tree
 from ..portable import PortableKernels
 from ..tiled_attention import TiledAttention
 from . import head
-from .attention import TreeAttention, tile_length
+from .attention import SlotAttention, TreeAttention, tile_length
 from .compiling import LayerCompiler
 from .runner import GraphRecorder, KernelRunner
 
@@ -50,6 +51,11 @@ class CudaKernels(PortableKernels):
             return super().runner(network, capacity)
         return KernelRunner(network, capacity, self.recorder)
 
+    def attention(self, network: Network, segments: Sequence[Segment]) -> Attend:
+        if torch.is_grad_enabled():  # The backward kernel needs a whole tree.
+            return super().attention(network, segments)
+        return SlotAttention(segments, self.device, self.tile)
+
     def tree_attention(self, network: Network, segments: Sequence[Segment]) -> TreeAttention:
         return TreeAttention(segments, self.device, self.tile)
 
@@ -62,12 +68,15 @@ class CudaKernels(PortableKernels):
         trunk = [0] * 70
         tree = Tree.pack([trunk + [1] * 9, [*trunk, 2], [3] * 5])
         shapes = (heads.queries, heads.size), (heads.keys, heads.size), (heads.keys, heads.value_size)
+        shapes = [(len(tree.tokens), *shape) for shape in shapes] + [(heads.queries,)] * heads.has_sinks
+        keys = torch.arange(len(tree.tokens), device=self.device).cos()[:, None]
+        index = Index(keys[:, None], keys, 4, 5) if heads.index_size else None
+
+        def run(attend: Attend, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
+            return attend(0, q, k, v, AttentionRule(heads.size**-0.5, heads.mask, heads.softcap, sinks, index))
+
         portable, ours = TiledAttention(tree.segments, network), self.tree_attention(network, tree.segments)
-        rest = heads.size**-0.5, heads.window, heads.softcap
-        shapes = [(len(tree.tokens), *shape) for shape in shapes]
-        self._compare(
-            "attention", lambda q, k, v: ours(0, q, k, v, *rest), lambda q, k, v: portable(0, q, k, v, *rest), shapes
-        )
+        self._compare("attention", partial(run, ours), partial(run, portable), shapes)
 
     def _prove_head(self, network: Network) -> None:
         rule, targets = network.traits.rule, torch.tensor([0, network.vocabulary - 1], device=self.device)

@@ -14,7 +14,7 @@ import torch
 from turngym.agents import Sampling
 from turngym.agents.kernels.cpu import head, products, rows
 from turngym.agents.kernels.cpu.attention import LaneAttention
-from turngym.agents.model.attention import Segment
+from turngym.agents.model.attention import AttentionRule, Mask, Segment
 from turngym.agents.model.network import LogitRule, Traits
 from turngym.agents.model.tree import Tree
 from turngym.agents.sampling.drawing import sample
@@ -81,7 +81,8 @@ def test_attention_reads_exactly_each_tokens_ancestors(dtype, seed, share):
         )
 
     q, (k, v) = torch.randn(len(paths), kv_heads * group, size), torch.randn(2, len(tree.tokens), kv_heads, size)
-    assert_same(lambda *qkv: attention(0, *qkv, 0.2, window, None), formula, *(x.to(dtype) for x in (q, k, v)))
+    rule = AttentionRule(0.2, Mask(window))
+    assert_same(lambda *qkv: attention(0, *qkv, rule), formula, *(x.to(dtype) for x in (q, k, v)))
 
 
 @pytest.mark.parametrize("count", [1, 7, 8, 33, 1001])

@@ -1,6 +1,8 @@
 """Compile every kernel to machine code, with no GPU, and print the bytes of shared memory that each needs.
 
-python compile_kernels.py CAPABILITY DTYPE HEAD_SIZE WINDOW SOFT_CAP
+python compile_kernels.py CAPABILITY DTYPE HEAD_SIZE WINDOW SOFT_CAP [VARIANTS]
+
+With a last argument, attention also has sinks, chunks, an indexer, and values of 128 numbers.
 """
 
 import sys
@@ -15,7 +17,8 @@ from turngym.agents.kernels.cuda import head
 
 TYPES = {
     "fp32": "scale sharpness",
-    "*i64": "targets",
+    "i32": "words",
+    "*i64": "targets dropped",
     "*i32": "tiles table spans ends positions",
     "*fp32": "lse delta d_q d_k d_v stats d_scores",
 }
@@ -35,11 +38,13 @@ def shared_memory(kernel, constants, capability, dtype):
 
 
 if __name__ == "__main__":
-    capability, dtype, size, window, cap = sys.argv[1:]
+    capability, dtype, size, window, cap, *variants = sys.argv[1:]
     q, v = (torch.empty(1, heads, int(size), dtype=getattr(torch, dtype)) for heads in (14, 2))
+    v, chunk, pooled = (v[..., :128], 8192, 4) if variants else (v, 0, 0)
+    sizes = q, v, int(window), chunk, pooled, float(cap)
     jobs = [
-        (kernels.forward, kernels.constants(q, v, int(window), float(cap))),
-        (kernels.backward, kernels.constants(q, v, int(window), float(cap), for_backward=True)),
+        (kernels.forward, kernels.constants(*sizes) | ({} if variants else {"sinks": None, "dropped": None})),
+        (kernels.backward, kernels.constants(*sizes, for_backward=True) | ({} if variants else {"dropped": None})),
         *((kernel, head.LAUNCH | {"V": 151936, "CAP": float(cap)}) for kernel in (head.forward, head.backward)),
     ]
     print([shared_memory(*job, int(capability), dtype) for job in jobs])

@@ -13,21 +13,26 @@ import torch
 
 from turngym.agents.kernels.cuda import head
 from turngym.agents.kernels.cuda.attention import Layout, Pool, TreeAttention
-from turngym.agents.model.attention import Segment
+from turngym.agents.model.attention import AttentionRule, Mask, Segment
 from turngym.agents.model.tree import Tree
 
-# Heads, key heads, size of a key, size of a value, window, soft-cap.
-SHAPES = [(2, 2, 16, 16, None, None), (7, 1, 24, 8, 37, None), (4, 2, 80, 80, 5, 1.5), (40, 1, 8, 8, None, 30.0)]
+# Heads, key heads, size of a key, size of a value, mask, soft-cap.
+SHAPES = [
+    (2, 2, 16, 16, Mask(), None),
+    (7, 1, 24, 8, Mask(37), None),
+    (4, 2, 80, 80, Mask(5), 1.5),
+    (40, 1, 8, 8, Mask(), 30.0),
+    (2, 1, 16, 16, Mask(chunk=13), None),
+]
 
 
-def dense(q, k, v, scale, window, cap):
+def dense(q, k, v, scale, mask, cap):
     """Causal attention for the last len(q) tokens of one sequence, in float64."""
     q, k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1).transpose(0, 1) for x in (q, k, v))
     scores = q @ k.mT * scale
     scores = torch.tanh(scores / cap) * cap if cap else scores
     at = torch.arange(k.shape[1], device=q.device)
-    back = at[-q.shape[1] :, None] - at
-    return (scores.masked_fill((back < 0) | (back >= (window or len(at))), -torch.inf).softmax(2) @ v).transpose(0, 1)
+    return (scores.masked_fill(mask.hides(at[-q.shape[1] :, None], at), -torch.inf).softmax(2) @ v).transpose(0, 1)
 
 
 def check_tree(sequences, shape, tile, device, dtype=torch.float32, tolerance=1e-4):
@@ -39,7 +44,7 @@ def check_tree(sequences, shape, tile, device, dtype=torch.float32, tolerance=1e
         torch.randn(count, len(tree.tokens), size, dtype=dtype, device=device).transpose(0, 1).requires_grad_()
         for count, size in sizes
     )
-    ours = TreeAttention(tree.segments, device, tile)(0, q, k, v, 0.3, *rest)
+    ours = TreeAttention(tree.segments, device, tile)(0, q, k, v, AttentionRule(0.3, *rest))
     expected = torch.cat([dense(q[slots[-new:]], k[slots], v[slots], 0.3, *rest) for slots, new in tree.segments])
     grad = torch.randn_like(ours)
     results = [(out, *torch.autograd.grad(out, (q, k, v), grad.to(out.dtype))) for out in (ours, expected)]
@@ -58,13 +63,13 @@ def test_tree_attention_and_its_gradients_match_each_path_alone(seed, device):
 
 
 def test_a_prefix_gets_its_gradient_from_more_queries_than_one_span_holds(device):
-    check_tree([[0] * 70 + [branch] * 30 for branch in range(1, 18)], (1, 1, 16, 16, None, None), 64, device)
+    check_tree([[0] * 70 + [branch] * 30 for branch in range(1, 18)], (1, 1, 16, 16, Mask(), None), 64, device)
 
 
 def test_half_precision_stays_close(device):
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float16  # the interpreter cannot multiply bfloat16
     sequences = [[0] * 70 + [1] * 9, [0] * 70 + [2], [3]]
-    check_tree(sequences, (6, 2, 64, 64, None, None), 21, device, dtype, 16 * torch.finfo(dtype).eps)
+    check_tree(sequences, (6, 2, 64, 64, Mask(), None), 21, device, dtype, 16 * torch.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -84,7 +89,7 @@ def test_a_pass_reads_its_own_slots_and_those_that_it_has_just_written(shape, de
         for array in (layout.tiles, np.concatenate([segment.slots for segment in segments]))
     )
     attend = Pool({3: pool}, torch.tensor(written, device=device), tiles, table, 5)
-    ours = attend(3, q, *(part[written] for part in truth), 0.3, *rest)
+    ours = attend(3, q, *(part[written] for part in truth), AttentionRule(0.3, *rest))
     queries = q.split([segment.new for segment in segments])
     expected = [
         dense(q, *(x[segment.slots] for x in truth), 0.3, *rest) for q, segment in zip(queries, segments, strict=True)
@@ -114,6 +119,8 @@ def test_the_head_gives_logprobs_entropy_and_their_gradients(vocabulary, scale, 
     [
         "90 bfloat16 128 0 0",
         pytest.param("90 bfloat16 256 4096 50", marks=pytest.mark.slow),
+        pytest.param("90 bfloat16 192 128 0 variants", marks=pytest.mark.slow),
+        pytest.param("90 bfloat16 512 0 0", marks=pytest.mark.slow),
         pytest.param("90 float32 80 0 0", marks=pytest.mark.slow),
         pytest.param("86 bfloat16 128 0 0", marks=pytest.mark.slow),
     ],
