@@ -19,7 +19,19 @@ SUITES = {
     "manager": [],
 }
 DEFAULTS = {
-    "cpu": ["laptop", "maze", "search", "unshared", "offline", "growth", "manager"],
+    "cpu": [
+        "laptop",
+        "maze",
+        "search",
+        "unshared",
+        "delta",
+        "experts",
+        "mamba",
+        "sinks",
+        "offline",
+        "growth",
+        "manager",
+    ],
     "cuda": ["game", "tools", "manager"],
 }
 

@@ -7,6 +7,7 @@ third of that, or one read of the weights for each sampled token of the longest 
 import json
 import sys
 from collections.abc import Callable
+from functools import cache
 
 from .workloads import MODELS, Work
 
@@ -19,12 +20,19 @@ def operations(model: str, work: Work) -> tuple[float, float]:
     return 6 * (body * work.distinct + head * work.sampled), attention
 
 
+@cache
 def _weights(model: str) -> tuple[int, int]:
+    """Those in the matrices that one token is multiplied by: of the body, and of the output layer."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
     shape = MODELS[model]
-    hidden = shape["hidden_size"]
-    keys = hidden // shape["num_attention_heads"] * shape["num_key_value_heads"]
-    layer = hidden * (2 * hidden + 2 * keys + 3 * shape["intermediate_size"])
-    return shape["num_hidden_layers"] * layer, shape["vocab_size"] * hidden
+    with torch.device("meta"):
+        layers = AutoModelForCausalLM.from_config(AutoConfig.for_model(**shape)).get_decoder().layers
+    body = sum(layer.weight.numel() for layer in layers.modules() if isinstance(layer, torch.nn.Linear))
+    experts = [weight for name, weight in layers.named_parameters() if "experts" in name and weight.dim() == 3]
+    body += sum(weight[0].numel() * shape["num_experts_per_tok"] for weight in experts)
+    return body, shape["vocab_size"] * shape["hidden_size"]
 
 
 def least_seconds(model: str, work: Work, machine: dict) -> dict[str, float]:

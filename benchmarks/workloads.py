@@ -10,6 +10,14 @@ from typing import Any
 
 QWEN = {"model_type": "qwen2", "vocab_size": 151936, "max_position_embeddings": 32768, "num_key_value_heads": 2}
 LLAMA = {"model_type": "llama", "vocab_size": 49152, "max_position_embeddings": 8192, "num_key_value_heads": 3}
+_COMMON = {"vocab_size": 49152, "max_position_embeddings": 8192, "num_key_value_heads": 2, "pad_token_id": None}
+QWEN3_5 = _COMMON | {"model_type": "qwen3_5_text", "head_dim": 256, "linear_num_value_heads": 16}
+QWEN3_MOE = _COMMON | {"model_type": "qwen3_moe", "head_dim": 64, "moe_intermediate_size": 384}
+QWEN3_MOE |= {"num_experts": 32, "num_experts_per_tok": 4}
+GRANITE4 = _COMMON | {"model_type": "granitemoehybrid", "shared_intermediate_size": 2048, "mamba_n_heads": 48}
+GRANITE4 |= {"mamba_d_state": 128, "num_local_experts": 0, "num_experts_per_tok": 0}
+GRANITE4 |= {"layer_types": ["linear_attention"] * 5 + ["full_attention"] + ["linear_attention"] * 4}
+GPT_OSS = _COMMON | {"model_type": "gpt_oss", "num_local_experts": 16, "max_position_embeddings": 131072}
 
 
 def _shape(family: dict[str, Any], layers: int, hidden: int, intermediate: int, heads: int) -> dict[str, Any]:
@@ -22,6 +30,11 @@ MODELS = {
     "smollm2-4-layers": _shape(LLAMA, 4, 576, 1536, 9),
     "qwen2.5-0.5b": _shape(QWEN, 24, 896, 4864, 14),
     "qwen2.5-1.5b": _shape(QWEN, 28, 1536, 8960, 12),
+    # A few layers of each kind, since a peer's step of the whole model takes minutes on a CPU.
+    "qwen3.5-4-layers": _shape(QWEN3_5, 4, 1024, 3584, 8),
+    "qwen3-moe-small": _shape(QWEN3_MOE, 6, 768, 2048, 12),
+    "granite4-10-layers": _shape(GRANITE4, 10, 768, 2048, 12),
+    "gpt-oss-small": _shape(GPT_OSS, 4, 768, 768, 16),
     "tiny-qwen": _shape(QWEN, 2, 64, 128, 2),
 }
 
@@ -44,8 +57,13 @@ class Workload:
 
 
 BASE = Workload("smollm2-4-layers", 2, 8, 128, 32, (3, 3), 6, 16, 24)
+LAPTOP = Workload("smollm2-135m", 4, 8, 128, 32, (2, 6), 6, 16, 24)
 WORKLOADS = {
-    "laptop": Workload("smollm2-135m", 4, 8, 128, 32, (2, 6), 6, 16, 24),
+    "laptop": LAPTOP,
+    "delta": replace(LAPTOP, model="qwen3.5-4-layers"),
+    "experts": replace(LAPTOP, model="qwen3-moe-small"),
+    "mamba": replace(LAPTOP, model="granite4-10-layers"),
+    "sinks": replace(LAPTOP, model="gpt-oss-small"),
     "game": Workload("qwen2.5-0.5b", 32, 8, 256, 64, (2, 8), 24, 64, 64),
     "tools": Workload("qwen2.5-1.5b", 16, 8, 768, 256, (1, 6), 96, 384, 256),
     # The code is tuned on `laptop` and never on these two, which show how far its figures carry.

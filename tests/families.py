@@ -65,9 +65,9 @@ FAMILIES = {
 def model(name, tokenizer):
     """In float32. Recurrent states decay slowly and convolutions are strong, so that a wrong state or window shows."""
     kind, text, vision = FAMILIES[name]
-    ids = {"bos_token_id": None, "pad_token_id": None, "eos_token_id": tokenizer.eos_token_id}
+    ids = {"bos_token_id": None, "pad_token_id": 0, "eos_token_id": tokenizer.eos_token_id}
     text = text | ids | {"vocab_size": len(tokenizer)}
-    whole = {"text_config": text, "vision_config": vision, "pad_token_id": None} if vision else text
+    whole = {"text_config": text, "vision_config": vision, "pad_token_id": 0} if vision else text
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
         auto = AutoModelForImageTextToText if vision else AutoModelForCausalLM

@@ -147,7 +147,10 @@ def load_weights(model: Any, folder: Path) -> None:
 
         saved = under_own_names(read_tensors(folder / "adapter_model.safetensors"), trained)
         report: Any = peft.set_peft_model_state_dict(model, saved)
-        for name in sorted(trained.keys() & report.missing_keys) + report.unexpected_keys:
+        # An adapter in a tower has never had a gradient, so it changes nothing and may be dropped.
+        towers = tuple(f"base_model.model.{name}." for name in towers_of(model))
+        unexpected = [name for name in report.unexpected_keys if not name.startswith(towers)]
+        for name in sorted(trained.keys() & report.missing_keys) + unexpected:
             raise KeyError(name)
         return
     # Through `from_pretrained`, since transformers renames and regroups the weights of some families when it saves.
