@@ -17,7 +17,8 @@ QWEN3_MOE |= {"num_experts": 32, "num_experts_per_tok": 4}
 GRANITE4 = _COMMON | {"model_type": "granitemoehybrid", "shared_intermediate_size": 2048, "mamba_n_heads": 48}
 GRANITE4 |= {"mamba_d_state": 128, "num_local_experts": 0, "num_experts_per_tok": 0}
 GRANITE4 |= {"layer_types": ["linear_attention"] * 5 + ["full_attention"] + ["linear_attention"] * 4}
-GPT_OSS = _COMMON | {"model_type": "gpt_oss", "num_local_experts": 16, "max_position_embeddings": 131072}
+GPT_OSS = _COMMON | {"model_type": "gpt_oss", "max_position_embeddings": 131072}
+GPT_OSS |= {"num_local_experts": 16, "num_experts_per_tok": 4}
 
 
 def _shape(family: dict[str, Any], layers: int, hidden: int, intermediate: int, heads: int) -> dict[str, Any]:

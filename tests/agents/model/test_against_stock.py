@@ -11,8 +11,8 @@ from turngym.envs import UsageError
 from turngym.interactions import InteractionManager
 from turngym.rl.learner.scoring import Scorer, score
 
-FAST = ["gpt2", "llama", "qwen3", "gemma2", "mistral", "mixtral", "granite", "cohere"]
-PLAIN = ["phimoe", "gpt_oss", "mamba", "t5"]
+FAST = ["phimoe", "gpt_oss", "gpt2", "llama", "qwen3", "gemma2", "mistral", "mixtral", "granite", "cohere"]
+PLAIN = ["mamba", "t5"]
 SHARP = {"initializer_range": 0.2}  # at the default, attention is so even that a wrong mask would pass
 WIDE = {"hidden_size": 128, "intermediate_size": 160, "head_dim": 64, "vocab_size": 288}
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
