@@ -5,6 +5,7 @@ Pieces are cut into chunks. Within a chunk the recurrence has a closed form, and
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -12,31 +13,41 @@ from torch import Tensor
 
 from ..model.recurrent import Pieces, ScanInputs
 
+Chunks = Callable[[ScanInputs, np.ndarray, np.ndarray, Tensor], tuple[Tensor, Tensor]]
+"""Inputs with a query and key for every head, N first rows, N lengths, states [N, H, K, V] -> outputs, new states"""
+
 
 def chunked_scan(inputs: ScanInputs, delta: bool, pieces: Pieces, states: Tensor | None) -> Tensor:
-    q, k, v, g, beta = inputs
-    count, heads, width = v.shape
-    size = 64 if g.shape[2] == 1 else 16  # With a decay for each row, a chunk takes size * size * K numbers.
-    q, k = (x.repeat_interleave(heads // k.shape[1], 1) for x in (q, k))
-    padded = [torch.cat([x, torch.zeros_like(x[:1])]) for x in (q, k, v, g, beta[..., None])]
-    levels = _levels(pieces, size)
-    # Read before any is written, since a piece may overwrite its source.
-    empty = v.new_zeros(heads, k.shape[2], width)
+    def run(inputs: ScanInputs, starts: np.ndarray, lengths: np.ndarray, states: Tensor) -> tuple[Tensor, Tensor]:
+        offsets = np.arange(lengths.max())
+        rows, real = starts[:, None] + np.minimum(offsets, lengths[:, None] - 1), offsets < lengths[:, None]
+        q, k, v, g, beta = (each[rows].transpose(1, 2) for each in inputs)
+        counts = torch.from_numpy(real).to(v.device)[:, None, :, None]  # Padding neither decays nor writes.
+        out, states = _chunk(q, k, v, g * counts, beta[..., None] * counts, states, delta)
+        return out.transpose(1, 2)[real.nonzero()], states
+
+    # With a decay for each row, a chunk takes size * size * K numbers.
+    return scan_by_depth(run, 64 if inputs.g.shape[2] == 1 else 16, inputs, pieces, states)
+
+
+def scan_by_depth(run: Chunks, size: int, inputs: ScanInputs, pieces: Pieces, states: Tensor | None) -> Tensor:
+    """Cut the pieces into chunks of at most `size` tokens, and `run` those of each depth together."""
+    (_, groups, depth), (_, heads, width) = inputs.k.shape, inputs.v.shape
+    inputs = ScanInputs(*(each.repeat_interleave(heads // groups, 1) for each in inputs[:2]), *inputs[2:])
+    empty = inputs.v.new_zeros(heads, depth, width)
     first = [empty if states is None or source < 0 else states[source] for source in pieces.sources]
     latest: dict[int, Tensor] = {}
     outputs, places = [], []
-    for level in levels:
+    for level in _levels(pieces, size):
         indices, starts, lengths = np.array(level).T
-        offsets = np.arange(lengths.max())
-        rows = np.where(offsets < lengths[:, None], starts[:, None] + offsets, count)
         before = [latest.get(index, latest.get(pieces.parents[index], first[index])) for index in indices]
-        out, after = _chunk(*(x[rows].transpose(1, 2) for x in padded), torch.stack(before), delta)
+        out, after = run(inputs, starts, lengths, torch.stack(before))
         latest.update(zip(indices, after.unbind(), strict=True))
-        outputs.append(out.transpose(1, 2).flatten(0, 1))
-        places.append(rows.reshape(-1))
-    if states is not None:
+        outputs.append(out)
+        places += [np.arange(start, start + length) for _, start, length in level]
+    if states is not None:  # Only now, since a piece may overwrite what another reads.
         states[pieces.targets] = torch.stack([latest[index] for index in range(len(pieces.rows))])
-    return torch.cat(outputs)[np.concatenate(places).argsort()[:count]]
+    return torch.cat(outputs)[np.concatenate(places).argsort()]
 
 
 def _levels(pieces: Pieces, size: int) -> list[list[tuple[int, int, int]]]:
