@@ -42,11 +42,8 @@ class _Indexed:
         self.keys = torch.from_numpy((block.slots * kv_heads + kv_head).reshape(-1)).to(like.device)
         unseen = torch.from_numpy(block.unseen(mask)[:, None]).to(like.device)
         self.mask = like.new_zeros(unseen.shape).masked_fill_(unseen, -math.inf)
-        self.block, self.count, self.shape = (
-            block,
-            kv_heads * len(rows),
-            (kv_heads, len(rows), group, *unseen.shape[2:]),
-        )
+        self.count, self.shape = kv_heads * len(rows), (kv_heads, len(rows), group, *unseen.shape[2:])
+        self._at = block.rows, block.key_at
 
     def gather(self, source: Tensor) -> Tensor:
         """[slots * kv_heads, D] -> [N, K, D]"""
@@ -61,7 +58,7 @@ class _Indexed:
             scores, scale = tanh.clone(), cap
         by_head = torch.add(self.mask, scores.view(self.shape), alpha=scale, out=scores.view(self.shape))
         if dropped:
-            by_head.masked_fill_(dropped.hides(self.block.rows, self.block.key_at)[:, None], -math.inf)
+            by_head.masked_fill_(dropped.hides(*self._at)[:, None], -math.inf)
         if sinks is None:
             return scores.softmax(2).to(q.dtype), None, tanh
         column = sinks.to(scores.dtype).view(len(by_head), 1, -1, 1, 1).expand(*self.shape[:-1], 1)

@@ -126,11 +126,11 @@ class SlotAttention:
 
     def __init__(self, segments: Sequence[Segment], device: torch.device, tile: int) -> None:
         arrays = Layout(segments, tile).tiles, np.concatenate([segment.slots for segment in segments])
-        self.plan = tuple(torch.from_numpy(array.astype(np.int32)).to(device) for array in arrays)
+        self.tiles, self.table = (torch.from_numpy(array.astype(np.int32)).to(device) for array in arrays)
         self.segments, self.tile = segments, tile
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> Tensor:
-        return _forward(q, k, v, *self.plan, self.tile, *_settings(rule, self.segments))[0]
+        return _forward(q, k, v, self.tiles, self.table, self.tile, *_settings(rule, self.segments))[0]
 
 
 @torch.library.custom_op("turngym::tree_attention", mutates_args=())

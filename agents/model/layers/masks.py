@@ -1,5 +1,6 @@
 """Windows and chunks. The fast path makes no masks: it reads them from the config, and checks the model against it."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,8 +30,9 @@ def configured_mask(config: Any, layer: int) -> Mask:
 
 def shared_text_config(twin: Any) -> Any:
     """A view's config for its language model. A model with a tower makes masks itself, and is given that one too."""
-    if "text_config" in vars(twin.config):
-        twin.config.text_config = twin.get_decoder().config
+    if (stock := vars(twin.config).get("text_config")) is not None:
+        configs = (vars(module).get("config") for module in twin.modules())
+        twin.config.text_config = next((each for each in configs if type(each) is type(stock)), copy.copy(stock))
     return twin.config.get_text_config()
 
 

@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from ..attention import Index
 from ..recurrent import Recurrence, calling
 
+_CLASS = re.compile(r"Qwen4(?:Moe|Exp)?Text(\w+)")
+
 
 def part_of_qwen4(module: nn.Module) -> str | None:
     """The name of a stock class of its language model, such as `Attention`."""
-    found = re.fullmatch(
-        r"transformers\.models\.\S+ Qwen4(?:Moe|Exp)?Text(\w+)", f"{module.__module__} {type(module).__name__}"
-    )
+    found = module.__module__.startswith("transformers.") and _CLASS.fullmatch(type(module).__name__)
     return found[1] if found else None
 
 

@@ -46,6 +46,18 @@ def seen_by(path, mask, index):
 @pytest.mark.parametrize("kernels", ["portable", "numba", "triton"])
 @pytest.mark.parametrize("name", RULES)
 def test_results_and_gradients_match_the_formula(name, kernels):
+    torch.testing.assert_close(*results(name, kernels, torch.float32), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kernels", ["portable", "numba"])
+@pytest.mark.parametrize("name", ["wide values", "indexer"])
+def test_bfloat16_stays_close(name, kernels):
+    for ours, expected in zip(*results(name, kernels, torch.bfloat16), strict=True):
+        assert (ours - expected).norm() < 0.03 * expected.norm()
+
+
+def results(name, kernels, dtype):
+    """Of the kernels and of the formula: the output, and each input's gradient."""
     torch.manual_seed(0)
     case, draw, sequences = RULES[name], random.Random(0), [[0] * 75]
     for branch in range(1, 5):
@@ -58,7 +70,7 @@ def test_results_and_gradients_match_the_formula(name, kernels):
     )
     inputs = [torch.randn(count, *shape, device=device) for shape in ((6, size), (2, size), (2, value_size))]
     inputs += [torch.randn(6, device=device) * case["sinks"]] if "sinks" in case else []
-    inputs, mask, index = [each.requires_grad_() for each in inputs], case.get("mask", Mask()), None
+    inputs, mask, index = [each.to(dtype).requires_grad_() for each in inputs], case.get("mask", Mask()), None
     if "indexer" in case:  # Small whole numbers give exact scores, of which many are equal.
         index = Index(
             *(torch.randint(-2, 3, (count, *shape, 4), device=device).float() for shape in ([2], [])), *case["indexer"]
@@ -70,8 +82,7 @@ def test_results_and_gradients_match_the_formula(name, kernels):
     q, k, v, *sinks = (each.double() for each in inputs)
     scores = torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(3, 1)).masked_fill(unseen, -torch.inf) * 0.3
     weights = torch.cat([scores, *(each[:, None, None].expand(-1, count, 1) for each in sinks)], 2).softmax(2)
-    expected = torch.einsum("hqk,khd->qhd", weights[..., :count], v.repeat_interleave(3, 1)).float()
+    expected = torch.einsum("hqk,khd->qhd", weights[..., :count], v.repeat_interleave(3, 1)).to(dtype)
     ours = attend(0, *inputs[:3], AttentionRule(0.3, mask, None, inputs[3] if sinks else None, index))
     grad = torch.randn_like(expected)
-    results = [(out, *torch.autograd.grad(out, inputs, grad)) for out in (ours, expected)]
-    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    return [(out, *torch.autograd.grad(out, inputs, grad)) for out in (ours, expected)]

@@ -6,6 +6,7 @@ import tiny
 import torch
 import transformers
 from stock import assert_matches_stock, play
+from torch._dynamo.utils import counters
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from turngym.agents import load_agent
@@ -32,13 +33,14 @@ VISION |= {"image_size": 16, "patch_size": 4}
 
 CONFIGS = {
     "gpt_oss": WINDOWS | EXPERTS,
+    "granite_swa": WINDOWS,
     "phimoe": TEXT | EXPERTS | {"sliding_window": 20},
     "gemma3": WINDOWS,
     "gemma4": WINDOWS
     | {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4, "num_kv_shared_layers": 2}
     | {"global_head_dim": 32, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 300}
     | {"use_bidirectional_attention": "vision", "pad_token_id": 0, "initializer_range": 0.1},
-    "llama4_text": TEXT | EXPERTS
+    "llama4": TEXT | EXPERTS
     | {"attention_chunk_size": 20, "no_rope_layers": [1, 0], "floor_scale": 16, "attn_scale": 0.5}
     | {"intermediate_size_mlp": 32},
     "deepseek_v3": LATENT
@@ -47,9 +49,14 @@ CONFIGS = {
     | {"layer_types": ["linear_attention", "full_attention"], "linear_head_dim": 16, "linear_num_heads": 2}
     | {"num_experts": 4, "num_local_experts": 4, "v_head_dim": 48},
     "qwen4_text": INDEXED | {"indexer_budget": 15, "indexer_compress_ratio": 3},
-    "qwen4_moe_text": INDEXED | NGRAMS,
+    "qwen4_moe": INDEXED | NGRAMS,
 }  # fmt: skip
-WITH_TOWERS = "gemma3", "gemma4"
+TOWERS = {
+    "gemma3": VISION,
+    "gemma4": VISION,
+    "llama4": VISION | {"vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16},
+    "qwen4_moe": {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 32},
+}
 
 
 def families(*quick):
@@ -62,8 +69,8 @@ def model(family, **changes):
     tokenizer = tiny.tokenizer()
     ids = {"vocab_size": len(tokenizer), "bos_token_id": None, "pad_token_id": None}
     config, auto = ids | {"eos_token_id": tokenizer.eos_token_id} | CONFIGS[family] | changes, AutoModelForCausalLM
-    if family in WITH_TOWERS:
-        config, auto = {"text_config": config, "vision_config": VISION}, AutoModelForImageTextToText
+    if family in TOWERS:
+        config, auto = {"text_config": config, "vision_config": TOWERS[family]}, AutoModelForImageTextToText
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
         made = auto.from_config(AutoConfig.for_model(family, **config), dtype=torch.float32)
@@ -79,7 +86,7 @@ def agent_of(model, **options):
     return load_agent(model, tiny.tokenizer(), **{"dtype": "float32", "pool_tokens": 200} | options)
 
 
-@families("gpt_oss", "llama4_text", "qwen4_moe_text")
+@families("gpt_oss", "llama4", "qwen4_moe")
 @pytest.mark.parametrize("kernels", ["1", pytest.param("0", marks=pytest.mark.slow)])
 def test_logprobs_and_gradients_match_with_a_pool_that_must_evict(family, kernels, monkeypatch):
     monkeypatch.setenv("TURNGYM_KERNELS", kernels)
@@ -108,19 +115,33 @@ def test_they_match_with_choices_and_lora_over_the_token_budget(family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["gpt_oss", "llama4_text", "qwen4_moe_text"])
+@pytest.mark.parametrize("family", ["gpt_oss", "llama4", "qwen4_moe"])
 def test_they_match_on_contexts_of_many_tiles_and_passes(family):
     agent = agent_of(model(family), pool_tokens=5000)
     assert_matches_stock(agent, play(agent, groups=1, group_size=2, observation="a longer text " * 80))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["gpt_oss", "llama4_text", "deepseek_v3", "qwen4_moe_text"])
+@pytest.mark.parametrize("family", ["gpt_oss", "llama4", "qwen4_moe"])
 def test_they_match_through_the_triton_kernels(family):
     kernels = pytest.importorskip("turngym.agents.kernels.cuda.kernels")
     agent = agent_of(model(family))
     agent.kernels = kernels.CudaKernels(agent.network())
     assert_matches_stock(agent, play(agent, groups=1, group_size=2, turns=2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["granite_swa", "llama4"])
+def test_compiled_layers_keep_sinks_chunks_and_temperatures(family):
+    compiling = pytest.importorskip("turngym.agents.kernels.cuda.compiling")
+    kernels = pytest.importorskip("turngym.agents.kernels.cuda.kernels")
+    torch.compiler.reset()
+    counters.clear()
+    agent = agent_of(model(family, **{"moe_layers": []} if family == "llama4" else {}))
+    agent.kernels, agent.version = kernels.CudaKernels(agent.network()), 1
+    agent.kernels.compiler = compiling.LayerCompiler("aot_eager")
+    assert_matches_stock(agent, play(agent, groups=1, group_size=2, turns=1))
+    assert counters["stats"]["unique_graphs"] and not counters["graph_break"]
 
 
 def test_a_window_that_the_model_ignores_is_not_applied():
