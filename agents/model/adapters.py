@@ -1,7 +1,8 @@
 """Weights that are added to a loaded model: LoRA, and what all such weights need."""
 
 import contextlib
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,10 @@ from safetensors.torch import load_file
 from transformers import Conv1D
 
 from ...envs import UsageError
+from .towers import towers_of
+
+_MAMBAS = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
+"""The types of model in which peft refuses to adapt `out_proj`."""
 
 
 @contextlib.contextmanager
@@ -32,19 +37,33 @@ def with_lora(model: Any, r: int, alpha: int, targets: list[str], section: str) 
     """`model` in a peft wrapper, with adapters in its own layers. `section` is the table that holds these settings."""
     import peft
 
-    names = [name for name, _ in model.named_modules()]
-    if targets != ["all-linear"]:
-        for target in targets:  # peft complains only if none of them matches.
-            if not any(f".{name}".endswith(f".{target}") for name in names):
-                raise UsageError(f"{section}.target_modules: the model has no layer named {target!r}")
-    elif any("experts" in name and weight.dim() == 3 for name, weight in model.named_parameters()):
-        # peft would adapt the fused experts too, in the way that `check_adapters` refuses.
-        layers = (name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear))
-        targets = [name for name in layers if "attn" in name or "attention" in name]
+    towers = "|".join(rf"{re.escape(name)}(\..*)?" for name in towers_of(model))
+    parts = {name: part for name, part in model.named_modules() if name and not re.fullmatch(towers, name)}
+    stacks = [
+        f"{name}.{own}"
+        for name, part in parts.items()
+        for own, weight in part.named_parameters(recurse=False)
+        if "experts" in name and weight.dim() == 3
+    ]
+    layers, weights = list[str](), list[str]()
+    for target in targets:
+        if target == "all-linear":
+            layers += _all_linear(model, parts, bool(stacks))
+        elif found := _named(stacks, target) or [each for each in stacks if _named([each.rpartition(".")[0]], target)]:
+            weights += found
+            layers += [name for name in _named(parts, target) if isinstance(parts[name], torch.nn.Linear)]
+        elif _named(parts, target):
+            layers.append(target)
+        else:  # peft complains only if none of them matches.
+            hint = "; its experts are stacked, and are named 'experts'" * bool(stacks)
+            raise UsageError(f"{section}.target_modules: the model has no layer named {target!r}{hint}")
+    usual = targets == ["all-linear"] and not stacks and model.config.model_type not in _MAMBAS
     settings = peft.LoraConfig(
         r=r,
         lora_alpha=alpha,
-        target_modules="all-linear" if targets == ["all-linear"] else targets,
+        target_modules="all-linear" if usual else layers,
+        target_parameters=weights or None,
+        exclude_modules=towers or None,
         task_type="SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
@@ -55,10 +74,20 @@ def with_lora(model: Any, r: int, alpha: int, targets: list[str], section: str) 
     return model
 
 
+def _named(names: Iterable[str], target: str) -> list[str]:
+    return [name for name in names if f".{name}".endswith(f".{target}")]
+
+
+def _all_linear(model: Any, parts: dict[str, Any], mixture: bool) -> list[str]:
+    """The linear layers that peft can adapt. In a mixture of experts, those of attention, if their names show which."""
+    head, refused = model.get_output_embeddings(), ".out_proj" if model.config.model_type in _MAMBAS else ()
+    linear = [name for name, part in parts.items() if isinstance(part, torch.nn.Linear | Conv1D) and part is not head]
+    linear = [name for name in linear if not name.endswith(refused)]
+    return [name for name in linear if mixture and ("attn" in name or "attention" in name)] or linear
+
+
 def check_adapters(model: Any) -> None:
-    """Only a view of a model's layers is run, so an adapter must lie in those, and leave their weights in place."""
+    """Only a view of a model's layers is run, so an adapter must lie in those."""
     for adapter in getattr(model, "peft_config", {}).values():
         if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
             raise UsageError("adapters that add to the prompt, or wait for tokens in it, are not supported: use LoRA")
-        if getattr(adapter, "target_parameters", None):
-            raise UsageError("adapters on fused experts are not supported: adapt other layers, or merge them first")

@@ -4,7 +4,8 @@ A view is a shallow copy of the module tree, so the user's model is never change
 """
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,6 +33,29 @@ class _Cast(Mapping[str, Tensor | None]):
         return len(self.masters)
 
 
+class _Adapted(Mapping[str, Tensor | None]):
+    """A module's parameters, with the LoRA adapters that peft's wrappers add to some of them."""
+
+    def __init__(self, base: Mapping[str, Tensor | None], wrappers: tuple[Any, ...]) -> None:
+        self.base, self.adapters = base, dict[str, list[tuple[Any, str]]]()
+        for wrapper in wrappers:
+            active = [(wrapper, name) for name in wrapper.active_adapters if name in wrapper.lora_A]
+            self.adapters.setdefault(wrapper.parameter_name, []).extend(active)
+
+    def __getitem__(self, name: str) -> Tensor | None:
+        deltas = [wrapper.get_delta_weight(adapter) for wrapper, adapter in self.adapters.get(name, ())]
+        return sum(deltas, self.base[name])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.base
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.base)
+
+    def __len__(self) -> int:
+        return len(self.base)
+
+
 def unwrap(model: Any) -> Any:
     """The transformers model inside a peft wrapper. Its layers hold the adapters."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -45,20 +69,27 @@ def view(model: Any, dtype: torch.dtype, attention: str | None = None) -> Any:
         attention = "eager"  # older releases of transformers default to one that leaves the cap out
     configs: dict[int, Any] = {}
 
-    def clone(module: nn.Module, path: str) -> nn.Module:
+    def clone(module: Any, path: str, wrappers: tuple[Any, ...] = ()) -> nn.Module:
         twin = object.__new__(type(module))
         state = twin.__dict__
         state.update(module.__dict__, training=False, _buffers=dict(module._buffers))
         state["_forward_hooks"] = copy.copy(module._forward_hooks)
+        if _wraps_parameter(module):  # whose own forward pass would change the class and the weights of its layer
+            idle = module.disable_adapters or module.merged
+            layer = clone(module._modules["base_layer"], path, wrappers if idle else (*wrappers, module))
+            state.update(_modules={"base_layer": layer}, forward=layer)
+            return twin
         state["_modules"] = {
             name: None if child is None else clone(child, f"{path}.{name}") for name, child in module._modules.items()
         }
+        if wrappers:
+            state["_parameters"] = _Adapted(module._parameters, wrappers)
         if isinstance(module, nn.Embedding) or hasattr(
             module, "token_adapter"
         ):  # cast the rows looked up, not the table
             twin.register_forward_hook(lambda _module, _inputs, rows: rows.to(dtype))
         elif not any(name in path for name in exact):
-            state["_parameters"] = _Cast(module._parameters, dtype)
+            state["_parameters"] = _Cast(state["_parameters"], dtype)
         if attention and isinstance(config := state.get("config"), PreTrainedConfig):
             if id(config) not in configs:
                 configs[id(config)] = copy.copy(config)
@@ -69,10 +100,14 @@ def view(model: Any, dtype: torch.dtype, attention: str | None = None) -> Any:
     return clone(model, "")
 
 
+def _wraps_parameter(module: nn.Module) -> bool:
+    return (type(module).__module__, type(module).__name__) == ("peft.tuners.lora.layer", "ParamWrapper")
+
+
 def freeze(view: nn.Module) -> None:
     """Fix a view at the current weights, cast once. It can no longer be trained through."""
     for module in view.modules():
-        if "family" not in vars(module):  # which keeps the weights in a layout of its own
+        if not vars(module).keys() & {"family", "stacks"}:  # which keep the weights in a layout of their own
             # Vectors are copied, so that each has an address of its own, which stays put.
             cast = module._parameters.items()
             vars(module)["_parameters"] = {name: p.clone() if p is not None and p.dim() == 1 else p for name, p in cast}
@@ -84,6 +119,19 @@ def master_weights(module: nn.Module) -> Mapping[str, Any]:
     """The uncast parameters behind one module of a view."""
     parameters = module._parameters
     return parameters.masters if isinstance(parameters, _Cast) else parameters
+
+
+def base_weights(module: nn.Module) -> Mapping[str, Any]:
+    """The same, without adapters on the parameters themselves."""
+    weights = master_weights(module)
+    return weights.base if isinstance(weights, _Adapted) else weights
+
+
+def low_rank_factors(module: nn.Module) -> dict[str, list[Callable[[], tuple[Tensor, Tensor, float]]]]:
+    """For each adapted stack of matrices, functions that give the `left, right, scale` of `scale * left @ right`."""
+    weights = master_weights(module)
+    adapters = weights.adapters if isinstance(weights, _Adapted) else {}
+    return {name: [partial(each.get_delta_factors, key) for each, key in some] for name, some in adapters.items()}
 
 
 def is_hooked(*modules: nn.Module) -> bool:
