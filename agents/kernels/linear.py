@@ -2,15 +2,21 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
-from itertools import accumulate
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from ..model.view import is_hooked, master_weights
+from ..model.experts import share_stacks
+from ..model.view import is_hooked, low_rank_factors, master_weights
 
-_SAME_INPUT = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
+_SAME_INPUT = (
+    ("q_proj", "k_proj", "v_proj", "g_proj", "q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_qkvz", "in_proj_z"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+)
+"""Sibling layers that usually read one input. Where they do not, each still gets its own result."""
 _AMD = torch.cpu.get_capabilities().get("sse4a", False)
 
 
@@ -19,7 +25,7 @@ class Products(Protocol):
 
     def serve(self, weights: Sequence[Tensor], dtype: torch.dtype) -> bool: ...
 
-    def pack_rows(self, weights: Sequence[Tensor]) -> Tensor: ...
+    def pack_rows(self, weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor: ...
 
     def multiply(self, right: Tensor, bias: Tensor | None, left: Tensor, onto: Tensor | None) -> Tensor: ...
 
@@ -41,7 +47,7 @@ def join_linears(module: nn.Module, dtype: torch.dtype, frozen: bool, products: 
     for name, child in module.named_children():
         if name not in linear:
             join_linears(child, dtype, frozen, products)
-    alike = [names for names in _SAME_INPUT if linear.keys() >= set(names)]
+    alike = [[name for name in names if name in linear] for names in _SAME_INPUT]
     alike = [names for names in alike if len({linear[name].in_features for name in names}) == 1]  # not cross-attention
     families = [[linear.pop(name) for name in names] for names in alike]
     for members in families + [[alone] for alone in linear.values()]:
@@ -54,16 +60,31 @@ def join_linears(module: nn.Module, dtype: torch.dtype, frozen: bool, products: 
 
 def share_layouts(views: Iterable[nn.Module]) -> None:
     """Have frozen views of models with weights in common keep one laid-out copy of those."""
+    share_stacks(views := list(views))
     seen: dict[tuple[int, ...], _Product] = {}
     for module in (module for view in views for module in view.modules()):
         if family := vars(module).get("family"):
             family.base = seen.setdefault(tuple(each["weight"].data_ptr() for each in family.base.members), family.base)
 
 
+def together(*members: Any) -> Any:
+    """A function of `x` and `onto` that gives these layers' outputs side by side."""
+    families = {vars(member).get("family") for member in members}
+    if len(families) == 1 and (family := families.pop()) and family.members == [*map(id, members)]:
+        return family
+    return partial(_side_by_side, members)
+
+
+def _side_by_side(members: tuple[nn.Module, ...], x: Tensor, onto: Tensor | None = None) -> Tensor:
+    out = members[0](x) if len(members) == 1 else torch.cat([member(x) for member in members], -1)
+    return out if onto is None else out + onto
+
+
 def _joins(module: Any) -> bool:
     """Whether it is a large linear layer, bare or under one plain LoRA adapter."""
     if (type(module).__module__, type(module).__name__) != ("peft.tuners.lora.layer", "Linear"):
-        return type(module) is nn.Linear and min(master_weights(module)["weight"].shape) >= 128
+        plain = type(module) is nn.Linear and not low_rank_factors(module)
+        return plain and min(master_weights(module)["weight"].shape) >= 128
     changed = module.disable_adapters or module.merged or module.lora_variant or any(module.lora_bias.values())
     one = len(module.lora_A) == 1 and list(module.lora_A) == module.active_adapters
     return one and not changed and not is_hooked(*list(module.modules())[1:]) and _joins(module.base_layer)
@@ -73,7 +94,7 @@ class Family:
     """Linear layers that read the same input. Calling it gives their outputs side by side."""
 
     def __init__(self, members: list[Any], product: Callable[[list[Any]], _Product]) -> None:
-        self._product = product
+        self._product, self.members = product, [*map(id, members)]
         self.base = product([master_weights(getattr(member, "base_layer", member)) for member in members])
         self.sizes = [len(member["weight"]) for member in self.base.members]
         self._loras = {
@@ -104,9 +125,8 @@ class Family:
         if len(self.sizes) == 1:
             return self(input)
         if input is not self._input or index not in self._parts:
-            out, starts = self(input), accumulate(self.sizes, initial=0)
-            # Not `split`, whose parts autograd would forbid a model to change in place.
-            self._parts = {at: out.narrow(-1, next(starts), size) for at, size in enumerate(self.sizes)}
+            # The parts of a plain `split` could not be changed in place. Nothing changes the whole, so this is safe.
+            self._parts = dict(enumerate(self(input).unsafe_split_with_sizes(self.sizes, -1)))
         self._input = input if len(self._parts) > 1 else None
         return self._parts.pop(index)
 
@@ -148,7 +168,7 @@ class _Product:
         """The kernels, if they serve; the weights; the bias. With `choices`, the output layer never needs these."""
         weights, bias = [member["weight"] for member in self.members], self._bias()
         if products := self._kernels(weights):
-            return products, products.pack_rows(weights), None if bias is None else bias.clone()
+            return products, products.pack_rows(weights, self.dtype), None if bias is None else bias.clone()
         weight, onednn = _joined(weights, self.dtype), torch.ops.mkldnn
         if torch.backends.mkldnn.is_available() and (self.dtype == torch.float32 or onednn._is_mkldnn_bf16_supported()):
             weight = onednn._reorder_linear_weight(weight, 32)  # twice as fast for a decode step's few rows

@@ -1,12 +1,13 @@
 """The kernels that run on any device, made of torch's own operators. The others start from these."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ..model.attention import Attend, Segment
+from ..model.experts import Grouped, Routing
 from ..model.network import Kernels, Network, Runner, token_scores
 from ..model.recurrent import Pieces, ScanInputs
 from ..model.view import freeze
@@ -59,6 +60,9 @@ class PortableKernels(Kernels):
     def scan(self, inputs: ScanInputs, delta: bool, pieces: Pieces, states: Tensor | None) -> Tensor:
         return chunked_scan(inputs, delta, pieces, states)
 
+    def grouped(self, weights: Tensor, bias: Tensor | None, dtype: torch.dtype, frozen: bool) -> Grouped:
+        return CastStack(_sorted_product, weights, bias, dtype)
+
     def scores(self, network: Network, hidden: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Tensor:
         # Only the raw logits are kept. What follows from them in float32 is made a few rows at a time, in the cache.
         def finish(raw: Tensor, targets: Tensor) -> Tensor:
@@ -72,3 +76,23 @@ class PortableKernels(Kernels):
 
     def sample(self, network: Network, hidden: Tensor, uniform: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
         return sample(network.logits(hidden), uniform, Sampling(temperature))
+
+
+def _sorted_product(weights: Tensor, x: Tensor, routing: Routing) -> Tensor:
+    choices, order, starts = routing
+    rows = x.flatten(0, 1).index_select(0, order // (choices.shape[1] // x.shape[1]))
+    out = torch.nn.functional.grouped_mm(rows, weights.mT, offs=starts[1:].int())
+    return torch.empty_like(out).index_copy_(0, order, out).unflatten(0, choices.shape)
+
+
+class CastStack:
+    """A `Grouped` product by a function that takes its weights already cast, and no bias."""
+
+    def __init__(
+        self, product: Callable[..., Tensor], weights: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> None:
+        self._product, self._weights, self._bias = product, weights.to(dtype), None if bias is None else bias.to(dtype)
+
+    def __call__(self, x: Tensor, routing: Routing) -> Tensor:
+        out = self._product(self._weights, x, routing)
+        return out if self._bias is None else out + torch.nn.functional.embedding(routing.choices, self._bias)

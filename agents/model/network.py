@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from .attention import ATTENTION, Attend, HeadShape, Segment
+from .experts import ExpertKernels, adopt_experts
 from .hardware import core_share
 from .heap import heap
+from .layers.adoption import adopt_attention_layers
 from .recurrent import Pieces, Recurrence, RecurrentKernels, adopt_recurrent_layers
 from .view import master_weights, view
 
@@ -63,7 +65,7 @@ class Traits:
     @property
     def slot_size(self) -> int:
         """Numbers in the keys and values of one token, over all layers."""
-        return sum(each.keys * (each.size + each.value_size) for each in self.layers.values())
+        return sum(each.slot_size for each in self.layers.values())
 
 
 class Runner(Protocol):
@@ -86,7 +88,7 @@ class Runner(Protocol):
         ...
 
 
-class Kernels(RecurrentKernels, Protocol):
+class Kernels(RecurrentKernels, ExpertKernels, Protocol):
     """How a network's arithmetic is done. One set is chosen when a model loads, and no caller asks which."""
 
     name: str
@@ -139,6 +141,9 @@ class Network:
     def __init__(self, model: Any, dtype: torch.dtype, traits: Traits, kernels: Kernels, frozen: bool = False) -> None:
         self.model, self.dtype, self.traits = view(model, dtype, ATTENTION if traits.fast else None), dtype, traits
         self.kernels = kernels.serving(model.device, dtype)
+        if traits.fast:
+            adopt_attention_layers(self.model)
+            adopt_experts(self.model, self.kernels, dtype, frozen)
         self.kernels.adopt(self, frozen)
         if traits.state_size:
             adopt_recurrent_layers(self.model)

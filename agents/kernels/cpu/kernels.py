@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from ...model.attention import Attend, Segment
+from ...model.experts import Grouped
 from ...model.network import Network, Traits
 from ...model.recurrent import Pieces, ScanInputs
 from ...model.view import freeze
 from ..linear import join_linears
 from ..portable import PortableKernels
-from . import attention, head, products, recurrent, rows, stack
+from . import attention, grouped, head, parts, products, recurrent, rows, stack
 from .vectors import LANES
 
 
@@ -21,6 +22,7 @@ class CpuKernels(PortableKernels):
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"), products)
         self.full_speed_tokens *= 2  # They keep half as much of each token as the stock layers do.
+        self._forms = parts.Forms()
 
     @staticmethod
     def serve(traits: Traits) -> bool:
@@ -31,6 +33,7 @@ class CpuKernels(PortableKernels):
         if frozen:
             freeze(network.model)
         network.narrows = stack.fuse(network.model, frozen)
+        parts.fuse(network.model, frozen, self._forms)
 
     def store(self, keys: Tensor, values: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> None:
         rows.put(keys, values, slots, k, v)
@@ -43,6 +46,11 @@ class CpuKernels(PortableKernels):
 
     def scan(self, inputs: ScanInputs, delta: bool, pieces: Pieces, states: Tensor | None) -> Tensor:
         return (super().scan if inputs.v.shape[2] % LANES else recurrent.scan)(inputs, delta, pieces, states)
+
+    def grouped(self, weights: Tensor, bias: Tensor | None, dtype: torch.dtype, frozen: bool) -> Grouped:
+        if grouped.serves(weights, dtype, frozen):
+            return grouped.Stack(weights, bias, dtype, frozen)
+        return super().grouped(weights, bias, dtype, frozen)
 
     def scores(self, network: Network, hidden: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Tensor:
         if head.serves(network):

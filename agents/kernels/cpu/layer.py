@@ -1,15 +1,15 @@
 """The Llama family's decoder layer as a dozen kernels, where the stock code takes some fifty operators."""
 
-from functools import partial
 from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...model.attention import AttentionRule, Mask
 from ...model.view import is_hooked
-from .rows import Gate, Norm, rotate
+from ..linear import together
+from .rows import Norm, gate, rotate
 from .vectors import LANES
 
 _KINDS = {"LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer", "SmolLM3DecoderLayer"}
@@ -35,18 +35,6 @@ def fits(layer: Any) -> bool:
     )
 
 
-def _together(*members: Any) -> Any:
-    families = {vars(member).get("family") for member in members}
-    if len(families) == 1 and (family := families.pop()) and len(family.sizes) == len(members):
-        return family
-    return partial(_side_by_side, members)
-
-
-def _side_by_side(members: tuple[nn.Module, ...], x: Tensor, onto: Tensor | None = None) -> Tensor:
-    out = members[0](x) if len(members) == 1 else torch.cat([member(x) for member in members], 1)
-    return out if onto is None else out + onto
-
-
 def norm(module: Any, x: Tensor) -> Tensor:
     return Norm.run(x, module.weight, module.variance_epsilon)
 
@@ -61,10 +49,10 @@ class Layer:
         self.norms = layer.input_layernorm, layer.post_attention_layernorm
         self.head_norms = (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else ()
         self.qkv, self.out = (
-            _together(attention.q_proj, attention.k_proj, attention.v_proj),
-            _together(attention.o_proj),
+            together(attention.q_proj, attention.k_proj, attention.v_proj),
+            together(attention.o_proj),
         )
-        self.up, self.down = _together(mlp.gate_proj, mlp.up_proj), _together(mlp.down_proj)
+        self.up, self.down = together(mlp.gate_proj, mlp.up_proj), together(mlp.down_proj)
 
     def forward(
         self, hidden: Tensor, *, position_embeddings: Any, attend: Any, wanted: Tensor | None = None, **_: Any
@@ -81,7 +69,7 @@ class Layer:
         if wanted is not None:
             x, q, attend = x.index_select(0, wanted), q.index_select(0, wanted), attend.only(wanted)
         x = self.out(attend(self.index, q, k, v, AttentionRule(self.scale, Mask(self.window))).view(len(x), -1), x)
-        return self.down(Gate.run(self.up(norm(self.norms[1], x))), x).unsqueeze(0)
+        return self.down(gate(self.up(norm(self.norms[1], x))), x).unsqueeze(0)
 
     def operands(self) -> tuple[Any, list[Tensor]] | None:
         """Of a frozen layer that is nothing but kernels: all that sets its work apart but weights, and the weights."""

@@ -1,14 +1,14 @@
 """What a layer does to each row between its products, each in one pass: norm, rotation, storing keys, the gate."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..linear import require_first_order
 from .launching import Kernel, Operation
-from .vectors import FLOAT, LANES, exp, full, function, if_less, inlined, load, store, total
+from .vectors import FLOAT, LANES, exp, full, function, if_less, inlined, load, load_pairs, store, store_pairs, total
 
 _BLOCK = 16
 """Rows that a thread claims at a time."""
@@ -38,24 +38,26 @@ def _inverse_rms(x: Any, width: int, eps: float) -> Any:
 
 @Kernel
 def _norm(
-    index: int, out: Any, x: Any, weight: Any, rows: int, stride: int, heads: int, width: int, eps: float
+    index: int, out: Any, x: Any, weight: Any, rows: int, stride: int, heads: int, width: int, apart: int, eps: float
 ) -> None:
+    """The heads' weights lie `apart`, which is 0 if they share them."""
     for row in _rows(index, rows):
         for head in range(heads):
             source, target = x + (row * stride + head * width), out + (row * heads + head) * width
             inverse = _inverse_rms(source, width, eps)
             for at in range(0, width, LANES):
-                store(target + at, load(source + at) * inverse * load(weight + at))
+                store(target + at, load(source + at) * inverse * load(weight + (head * apart + at)))
 
 
 @Kernel
 def _norm_backward(
-    index: int, to_x: Any, to_weight: Any, to_out: Any, x: Any, weight: Any, rows: int, width: int, eps: float
-) -> None:
-    """Each block of rows sums into a row of `to_weight` of its own."""
-    to_weight += index * width
+    index: int, to_x: Any, to_weights: Any, to_out: Any, x: Any, weights: Any,
+    rows: int, width: int, groups: int, eps: float,
+) -> None:  # fmt: skip
+    """Each block of rows sums into a row of `to_weights` of its own."""
     for row in _rows(index, rows):
-        start = row * width
+        start, group = row * width, row % groups
+        weight, to_weight = weights + group * width, to_weights + (index * groups + group) * width
         inverse, along = _inverse_rms(x + start, width, eps), full(0)
         for at in range(0, width, LANES):
             to_one = load(to_out + (start + at)) * load(x + (start + at)) * inverse
@@ -68,60 +70,73 @@ def _norm_backward(
 
 
 class Norm(Operation):
-    """`x / rms(x) * weight`.  [T, W] or [T, heads, W], and [W]"""
+    """`x / rms(x) * weight`.  [T, W] or [T, heads, W], and [W] or [heads, W]"""
 
     @staticmethod
     def compute(x: Tensor, weight: Tensor, eps: float) -> Tensor:
         x, out, (rows, *heads, width) = _dense_rows(x), x.new_empty(x.shape), x.shape
-        _norm(_blocks(rows), out, x, weight, rows, x.stride(0), math.prod(heads), width, eps)
+        _norm(
+            _blocks(rows), out, x, weight, rows, x.stride(0), math.prod(heads), width, width * (weight.dim() - 1), eps
+        )
         return out
 
     @staticmethod
     def gradients(to_out: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor | None, ...]:
-        x, width = x.contiguous(), weight.numel()
+        x, width = x.contiguous(), x.shape[-1]
         rows = x.numel() // width
-        to_x, to_weight = torch.empty_like(x), x.new_zeros(_blocks(rows), width, dtype=torch.float32)
-        _norm_backward(_blocks(rows), to_x, to_weight, to_out, x, weight, rows, width, eps)
+        to_x, to_weight = torch.empty_like(x), x.new_zeros(_blocks(rows), *weight.shape, dtype=torch.float32)
+        _norm_backward(_blocks(rows), to_x, to_weight, to_out, x, weight, rows, width, weight.numel() // width, eps)
         return to_x, to_weight.sum(0), None
 
 
 @Kernel
 def _rotate(
-    index: int, out: Any, x: Any, cos: Any, sin: Any, rows: int, stride: int, width: int, size: int, sign: int
-) -> None:
-    """Turn the first half of each head towards its second half, or with `sign` -1, back."""
+    index: int, out: Any, x: Any, cos: Any, sin: Any,
+    rows: int, stride: int, heads: int, size: int, half: int, angles: int, back: int,
+) -> None:  # fmt: skip
+    """Turn the first `half` numbers of each head towards the next, or `back`. The rest of a head stays as it is."""
     for row in _rows(index, rows):
-        for at in range(0, size // 2, LANES):
-            c, s = load(cos + (row * size + at)), load(sin + (row * size + at)) * sign
-            for start in range(at, width, size):
-                source, target = x + (row * stride + start), out + (row * width + start)
-                first, second = load(source), load(source + size // 2)
-                store(target, first * c - second * s)
-                store(target + size // 2, second * c + first * s)
+        source, target = x + row * stride, out + row * heads * size
+        for at in range(0, half, LANES):
+            one, other = row * angles + at, (row + 1) * angles - half + at
+            c, d, s, t = load(cos + one), load(cos + other), load(sin + one), load(sin + other)
+            if back:
+                s, t = 0 - t, 0 - s
+            for start in range(at, heads * size, size):
+                first, second = load(source + start), load(source + (start + half))
+                store(target + start, first * c - second * s)
+                store(target + (start + half), second * d + first * t)
+        for at in range(2 * half, size, LANES):
+            for start in range(at, heads * size, size):
+                store(target + start, load(source + start))
 
 
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
-    rows, heads, size = x.shape
-    out = x.new_empty(rows, heads, size)
-    _rotate(_blocks(rows), out, x, cos, sin, rows, x.stride(0), heads * size, size, sign)
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, half: int, back: bool) -> Tensor:
+    x, out, (rows, heads, size) = _dense_rows(x), x.new_empty(x.shape), x.shape
+    _rotate(_blocks(rows), out, x, cos, sin, rows, x.stride(0), heads, size, half, cos.shape[-1], back)
     return out
 
 
 class _Rotate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.cos, ctx.sin = cos, sin
-        return _rotated(x, cos, sin, 1)
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, half: int) -> Tensor:
+        ctx.angles = cos, sin, half
+        return _rotated(x, cos, sin, half, False)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         require_first_order()
-        return _rotated(grads[0].contiguous(), ctx.cos, ctx.sin, -1), None, None
+        cos, sin, half = ctx.angles
+        return _rotated(grads[0], cos, sin, half, True), None, None, None
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Any:
-    """Rotary positions. The rows of `x` may lie apart.  [T, heads, D], [T, D], [T, D] -> [T, heads, D]"""
-    return _Rotate.apply(x, cos, sin) if x.requires_grad else _rotated(x, cos, sin, 1)
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, half: int = 0) -> Any:
+    """Rotary positions on the first `2 * half` numbers of each head, or on all.
+
+    [T, heads, D], and angles [T, half or 2 * half] -> [T, heads, D]
+    """
+    half = half or x.shape[2] // 2
+    return _Rotate.apply(x, cos, sin, half) if x.requires_grad else _rotated(x, cos, sin, half, False)
 
 
 @Kernel
@@ -147,39 +162,95 @@ def sigmoid(x: Any) -> Any:
     return 1 / (1 + exp(if_less(x, -60, 60, 0 - x)))
 
 
-@Kernel
-def _gate(index: int, out: Any, x: Any, rows: int, width: int) -> None:
-    for row in _rows(index, rows):
-        for at in range(0, width, LANES):
-            source = x + (2 * row * width + at)
-            gate = load(source)
-            store(out + (row * width + at), gate * load(source + width) * sigmoid(gate))
+class GateForm(NamedTuple):
+    """`g * sigmoid(slope * g + cubic * g ** 3) * (u + shift)`, with `g` at most `limit`, and `u` within it of 0."""
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    shift: float = 0.0
+    limit: float = math.inf
+    paired: bool = False
+    """Whether the `g` and `u` of a row alternate. Otherwise all its `g` come first."""
+
+
+SILU = GateForm()
+
+
+@inlined
+def _factors(gates: Any, ups: Any, at: int, paired: int, limit: float) -> tuple[Any, Any, Any, Any]:
+    """Both as they are given, and within the limit."""
+    g, u = load_pairs(gates + 2 * at) if paired else (load(gates + at), load(ups + at))
+    return g, u, if_less(limit, g, limit, g), if_less(limit, u, limit, if_less(u, -limit, -limit, u))
 
 
 @Kernel
-def _gate_backward(index: int, to_x: Any, to_out: Any, x: Any, rows: int, width: int) -> None:
+def _gate(
+    index: int, out: Any, gates: Any, ups: Any, shares: Any, rows: int, width: int, stride: int, up_stride: int,
+    offset: int, weighed: int, slope: float, cubic: float, shift: float, limit: float, paired: int,
+) -> None:  # fmt: skip
     for row in _rows(index, rows):
+        share = shares[row] if weighed else FLOAT(1)
         for at in range(0, width, LANES):
-            source, target = x + (2 * row * width + at), to_x + (2 * row * width + at)
-            gate = load(source)
-            opening = sigmoid(gate)
+            _, _, g, u = _factors(gates + row * stride, ups + (row * up_stride + offset), at, paired, limit)
+            store(out + (row * width + at), g * (u + shift) * share * sigmoid(g * (slope + cubic * g * g)))
+
+
+@Kernel
+def _gate_backward(
+    index: int, to_gates: Any, to_ups: Any, to_shares: Any, to_out: Any, gates: Any, ups: Any, shares: Any,
+    rows: int, width: int, stride: int, up_stride: int,
+    offset: int, weighed: int, slope: float, cubic: float, shift: float, limit: float, paired: int,
+) -> None:  # fmt: skip
+    for row in _rows(index, rows):
+        share, to_share, start = shares[row] if weighed else FLOAT(1), full(0), row * (width + offset)
+        for at in range(0, width, LANES):
+            raw_g, raw_u, g, u = _factors(gates + row * stride, ups + (row * up_stride + offset), at, paired, limit)
+            opening = sigmoid(g * (slope + cubic * g * g))
             grad = load(to_out + (row * width + at)) * opening
-            store(target, grad * load(source + width) * (1 + gate * (1 - opening)))
-            store(target + width, grad * gate)
+            to_share += grad * g * (u + shift)
+            to_g = grad * share * (u + shift) * (1 + g * (1 - opening) * (slope + 3 * cubic * g * g))
+            to_g = if_less(limit, raw_g, 0, to_g)
+            to_u = if_less(limit, raw_u, 0, if_less(raw_u, -limit, 0, grad * share * g))
+            if paired:
+                store_pairs(to_gates + (start + 2 * at), to_g, to_u)
+            else:
+                store(to_gates + (start + at), to_g)
+                store(to_ups + (start + offset + at), to_u)
+        to_shares[row] = total(to_share)
+
+
+_NO_SHARES = torch.empty(0, dtype=torch.float32, device="cpu")
+
+
+def _gate_operands(x: Tensor, ups: Tensor | None, shares: Tensor | None) -> tuple[Any, ...]:
+    x, rows, width = _dense_rows(x), len(x), x.shape[1] // 2 if ups is None else x.shape[1]
+    ups, offset = (x, width) if ups is None else (_dense_rows(ups), 0)
+    weighed, shares = shares is not None, _NO_SHARES if shares is None else shares.float().contiguous()
+    return x, ups, shares, rows, width, x.stride(0), ups.stride(0), offset, weighed
 
 
 class Gate(Operation):
-    """SiLU of each row's first half, times its second.  [T, 2 * W] -> [T, W]"""
+    """A gate of some form, times each row's share if there are any.
+
+    [T, 2 * W] without `ups`, or else [T, W] and [T, W]; and [T] -> [T, W], in the dtype of `ups`
+    """
 
     @staticmethod
-    def compute(x: Tensor) -> Tensor:
-        rows, width = x.shape
-        out = x.new_empty(rows, width // 2)
-        _gate(_blocks(rows), out, x, rows, width // 2)
+    def compute(x: Tensor, ups: Tensor | None, shares: Tensor | None, form: GateForm) -> Tensor:
+        operands = _gate_operands(x, ups, shares)
+        out = operands[1].new_empty(operands[3:5])
+        _gate(_blocks(len(x)), out, *operands, *form)
         return out
 
     @staticmethod
-    def gradients(to_out: Tensor, x: Tensor) -> tuple[Tensor | None, ...]:
-        to_x = torch.empty_like(x)
-        _gate_backward(_blocks(len(x)), to_x, to_out, x, *to_out.shape)
-        return (to_x,)
+    def gradients(
+        to_out: Tensor, x: Tensor, ups: Tensor | None, shares: Tensor | None, form: GateForm
+    ) -> tuple[Tensor | None, ...]:
+        to_x, to_shares = x.new_empty(x.shape), x.new_empty(len(x), dtype=torch.float32)
+        to_ups = to_x if ups is None else ups.new_empty(ups.shape)
+        _gate_backward(_blocks(len(x)), to_x, to_ups, to_shares, to_out, *_gate_operands(x, ups, shares), *form)
+        return to_x, None if ups is None else to_ups, None if shares is None else to_shares, None
+
+
+def gate(x: Tensor, shares: Tensor | None = None, form: GateForm = SILU) -> Tensor:
+    return Gate.run(x, None, shares, form)

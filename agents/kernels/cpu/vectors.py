@@ -181,6 +181,50 @@ def copy_pair(builder: Any, target: Any, source: Any) -> None:
     _write(builder, target, _read(builder, source, _raw(target, 2)))
 
 
+@_operation(types.boolean)
+def is_half(builder: Any, pointer: Any) -> Any:
+    """Whether it points to bfloat16. This is a constant, so a branch on it costs nothing."""
+    return ir.IntType(1)(_is_half(pointer))
+
+
+@_operation(types.none)
+def store_transposed(builder: Any, target: Any, target_stride: Any, source: Any, stride: Any) -> None:
+    """Transpose a square of `LANES` words a side. A word of the target is one float32, or two bfloat16."""
+
+    def words(row: int) -> Any:
+        at = [
+            builder.gep(source, [builder.add(builder.mul(stride, stride.type(row)), stride.type(i))])
+            for i in (0, LANES)
+        ]
+        first, second = (_read(builder, each, _raw(source)) for each in at)
+        if source.type != target.type:
+            first, second = (_narrowed(builder, _widened(builder, each), target) for each in (first, second))
+        return builder.bitcast(
+            _shuffled(builder, first, second, range(2 * LANES)) if _is_half(target) else first, _FLOATS
+        )
+
+    rows, half = [words(row) for row in range(LANES)], LANES // 2
+    for _ in range(half.bit_length()):
+        zips = [[start + at // 2 + at % 2 * LANES for at in range(LANES)] for start in (0, half)]
+        rows = [_shuffled(builder, rows[i], rows[i + half], order) for i in range(half) for order in zips]
+    for i, row in enumerate(rows):
+        _write(builder, builder.gep(target, [builder.mul(target_stride, target_stride.type(i))]), row)
+
+
+@_operation(types.UniTuple(_vector, 2))
+def load_pairs(builder: Any, pointer: Any) -> Any:
+    """The even and the odd ones of `2 * LANES` numbers."""
+    pairs = _read(builder, pointer, _raw(pointer, 2 * LANES))
+    return _array(builder, (_of_pairs(builder, pairs, half) for half in (0, 1)))
+
+
+def _of_pairs(builder: Any, pairs: Any, half: int) -> Any:
+    if pairs.type.element != _HALVES.element:
+        return _shuffled(builder, pairs, pairs, range(half, 2 * LANES, 2))
+    words = builder.bitcast(pairs, _INTS)
+    return builder.bitcast(builder.and_(words, _INTS(-1 << 16)) if half else builder.shl(words, _INTS(16)), _FLOATS)
+
+
 @_operation(types.none)
 def prefetch(builder: Any, pointer: Any) -> None:
     """Start reading a cache line into the second-level cache. Any address will do."""
@@ -299,13 +343,27 @@ def outer(builder: Any, sums: Any, left: Any, offsets: Any, *right: Any) -> Any:
             value = _call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, value, *factors)
         else:
             for half in 0, 1:
-                one = _repeat(builder, builder.load(builder.gep(pair, [_INT(half)])))
-                factors = one, _shuffled(builder, pairs, pairs, range(half, 2 * LANES, 2))
-                value = _call(
-                    builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, *(_widened(builder, f) for f in factors), value
-                )
+                if _is_half(left):
+                    both = builder.bitcast(_repeat(builder, _read(builder, pair, _INT)), pairs.type)
+                    one = _of_pairs(builder, both, half)
+                else:
+                    one = _repeat(builder, builder.load(builder.gep(pair, [_INT(half)])))
+                value = _multiply_add(builder, one, _of_pairs(builder, pairs, half), value)
         sums = builder.insert_value(sums, value, i)
     return sums
+
+
+@_operation(_sums)
+def single_outer(builder: Any, sums: Any, left: Any, offsets: Any, right: Any) -> Any:
+    """Add to `sums[i]` the number at `left + offsets[i]`, times the vector `right`."""
+    for i, offset in enumerate(cgutils.unpack_tuple(builder, offsets)):
+        one = _widened(builder, _repeat(builder, builder.load(builder.gep(left, [offset]))))
+        sums = builder.insert_value(sums, _multiply_add(builder, one, right, builder.extract_value(sums, i)), i)
+    return sums
+
+
+def _multiply_add(builder: Any, *values: Any) -> Any:
+    return _call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, *values)
 
 
 @intrinsic

@@ -12,9 +12,10 @@ import pytest
 import torch
 
 from turngym.agents import Sampling
-from turngym.agents.kernels.cpu import head, products, rows
+from turngym.agents.kernels.cpu import grouped, head, products, rows
 from turngym.agents.kernels.cpu.attention import LaneAttention
 from turngym.agents.model.attention import AttentionRule, Mask, Segment
+from turngym.agents.model.experts import Routing
 from turngym.agents.model.network import LogitRule, Traits
 from turngym.agents.model.tree import Tree
 from turngym.agents.sampling.drawing import sample
@@ -86,27 +87,64 @@ def test_attention_reads_exactly_each_tokens_ancestors(dtype, seed, share):
 
 
 @pytest.mark.parametrize("count", [1, 7, 8, 33, 1001])
-def test_joined_products_match_a_linear_layer(count, dtype):
+@pytest.mark.parametrize("masters", [torch.float32, torch.bfloat16])
+def test_joined_products_match_a_linear_layer(count, masters, dtype):
     def formula(x, first, second, bias, onto):
         return x @ torch.cat([first, second]).T + bias + onto
 
     def ours(x, first, second, bias, onto):
         return products.linear(x, [first, second], bias, onto)
 
-    weights = torch.randn(96, 416).to(dtype), torch.randn(32, 416).to(dtype)
-    x, bias, onto = ((torch.randn(shape) * 9).bfloat16() for shape in [(1, count, 416), (128,), (1, count, 128)])
+    weights = torch.randn(96, 416).to(masters), torch.randn(32, 416).to(masters)
+    x, bias, onto = ((torch.randn(shape) * 9).to(dtype) for shape in [(1, count, 416), (128,), (1, count, 128)])
     assert_same(ours, formula, x, *weights, bias, onto)
+
+
+@pytest.mark.parametrize(("tokens", "depth"), [(1, 64), (6, 2080), (301, 96)])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("rows_each", [1, 3])
+def test_grouped_products_match_each_experts_linear_layer(tokens, depth, transposed, rows_each, dtype):
+    choices = torch.rand(tokens, 4).topk(3).indices * 2  # The odd experts get no rows.
+    routing, oriented = Routing.of(choices, 8), lambda weights: weights.mT if transposed else weights
+
+    def formula(x, weights, bias):
+        return torch.einsum("tck,tcnk->tcn", x.expand(-1, 3, -1), oriented(weights)[choices]) + bias[choices]
+
+    def ours(x, weights, bias, frozen=False):
+        return grouped.Stack(oriented(weights), bias, dtype, frozen)(x, routing)
+
+    weights = oriented(torch.randn(8, 96, depth)).contiguous()
+    inputs = torch.randn(tokens, rows_each, depth).to(dtype), weights, torch.randn(8, 96)
+    assert torch.equal(ours(*inputs, frozen=True), ours(*inputs))
+    assert_same(ours, formula, *inputs)
+    assert_same(lambda *given: ours(*given).sum(1), lambda *given: formula(*given).sum(1), *inputs)
+
+
+@pytest.mark.parametrize("form", [rows.SILU, rows.GateForm(1.6, 0.07), rows.GateForm(1.7, 0.0, 1.0, 1.001, True)])
+def test_gates_of_every_form_match_their_formula(form, dtype):
+    def formula(g, u):
+        g, u = g.clamp(max=form.limit), u.clamp(-form.limit, form.limit)
+        return g * (form.slope * g + form.cubic * g**3).sigmoid() * (u + form.shift)
+
+    def joined(x, shares):
+        return formula(*((x[:, ::2], x[:, 1::2]) if form.paired else x.chunk(2, 1))) * shares[:, None]
+
+    x = (torch.randn(50, 96) * 3).to(dtype)
+    assert_same(lambda x, shares: rows.gate(x, shares, form), joined, x, torch.rand(50))
+    if not form.paired:
+        ups = torch.randn(50, 48)
+        assert_same(lambda x, u: rows.Gate.run(x[:, 48:], u, None, form), lambda x, u: formula(x[:, 48:], u), x, ups)
 
 
 def test_a_product_rounds_as_torch_does_and_keeps_what_is_not_finite():
     weight = torch.randn(32, 32) * torch.logspace(-20, 20, 32)
     weight[3, 3] = torch.tensor(-1, dtype=torch.int32).view(torch.float32)  # the NaN that rounding up would wrap to 0
-    out = products.multiply(products.pack_rows([weight]), None, torch.eye(32).bfloat16()).T
+    out = products.multiply(products.pack_rows([weight], torch.bfloat16), None, torch.eye(32).bfloat16()).T
     assert out[3].isnan().all() and torch.equal(out[4:], weight[4:].bfloat16())
 
 
 def test_a_product_refuses_rows_that_it_would_read_past():
-    packed = products.pack_rows([torch.randn(32, 64)])
+    packed = products.pack_rows([torch.randn(32, 64)], torch.bfloat16)
     for rows_given in torch.randn(4, 32).bfloat16(), torch.randn(4, 64):
         with pytest.raises(TypeError, match="bfloat16 rows of 64"):
             products.multiply(packed, None, rows_given)
@@ -121,7 +159,9 @@ def test_norm_gate_and_rotation_match_their_formulas(dtype, count):
         lambda x: torch.rms_norm(x[:, 1:], [96], weight.double(), 0.5),
         x,
     )
-    assert_same(rows.Gate.run, lambda x: torch.nn.functional.silu(x[:, :144]) * x[:, 144:], x.detach().flatten(1))
+    weights = torch.randn(3, 96)
+    assert_same(lambda x, w: rows.Norm.run(x, w, 0.5), lambda x, w: torch.rms_norm(x, [96], None, 0.5) * w, x, weights)
+    assert_same(rows.gate, lambda x: torch.nn.functional.silu(x[:, :144]) * x[:, 144:], x.detach().flatten(1))
     angles = torch.randn(count, 48).repeat(1, 2)
     cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
 
@@ -129,6 +169,12 @@ def test_norm_gate_and_rotation_match_their_formulas(dtype, count):
         return x * cos[:, None] + torch.cat([-x[..., 48:], x[..., :48]], 2) * sin[:, None]
 
     assert_same(lambda x: rows.rotate(x[:, 1:], cos, sin), lambda x: rotated(x[:, 1:]), x)
+    cos, sin = torch.randn(2, count, 1, 32).to(dtype)
+
+    def partly_rotated(x):
+        return torch.cat([x[..., :32] * cos + torch.cat([-x[..., 16:32], x[..., :16]], 2) * sin, x[..., 32:]], 2)
+
+    assert_same(lambda x: rows.rotate(x, cos[:, 0], sin[:, 0], 16), partly_rotated, x)
 
 
 @pytest.mark.parametrize("spread", [1, 40])

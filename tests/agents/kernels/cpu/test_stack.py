@@ -29,7 +29,7 @@ SHAPES = {
 def replays(monkeypatch):
     """How many layers each replay ran. The products serve on any processor here, since only they can be replayed."""
     counts, replay = [], Tape.replay
-    monkeypatch.setattr(products, "_work", lambda: True)
+    monkeypatch.setattr(products, "_work", lambda dtype: True)
     monkeypatch.setattr(Tape, "replay", lambda tape, rows: counts.append(len(rows)) or replay(tape, rows))
     return counts
 
