@@ -77,6 +77,7 @@ def model(name, tokenizer):
                 weight.uniform_(-4, -2)
             elif "conv" in path and weight.dim() == 3:
                 weight.normal_(0, 0.5)
+        made.get_input_embeddings().weight[0].normal_(0, 0.2)  # As zeros, it would tie all of an indexer's scores.
     return made
 
 
