@@ -50,7 +50,7 @@ class Experts:
     """The forward pass of one module of a view, which keeps this as its attribute `stacks`."""
 
     def __init__(self, module: Any, kernels: ExpertKernels, dtype: torch.dtype, frozen: bool) -> None:
-        self._kernels, self._dtype, self._frozen = kernels, dtype, frozen
+        self.kernels, self._dtype, self._frozen = kernels, dtype, frozen
         self._up = "gate_up_proj" if module.has_gate else "up_proj"
         self._transposed, self._biased = module.is_transposed, module.has_bias
         self.weights, self._factors = base_weights(module), low_rank_factors(module)
@@ -89,7 +89,7 @@ class Experts:
     def _base(self, name: str) -> Grouped:
         weights = self.weights[name].mT if self._transposed else self.weights[name]
         bias = self.weights[f"{name}_bias"] if self._biased and name == self._up else None
-        return self._kernels.grouped(weights, bias, self._dtype, self._frozen)
+        return self.kernels.grouped(weights, bias, self._dtype, self._frozen)
 
     def _low_rank(self, name: str) -> list[list[Grouped]]:
         """Each adapter as two thin products. Merged, it would need a gradient of the whole stack."""
@@ -99,7 +99,7 @@ class Experts:
             down, up = (left.mT, right.mT) if self._transposed else (right, left)
             spare = -down.shape[1] % _RANK_STEP
             padded = pad(down, (0, 0, 0, spare)), pad(up * scale, (0, spare))
-            pairs.append([self._kernels.grouped(each.contiguous(), None, self._dtype, self._frozen) for each in padded])
+            pairs.append([self.kernels.grouped(each.contiguous(), None, self._dtype, self._frozen) for each in padded])
         return pairs
 
 
@@ -110,12 +110,15 @@ def adopt_experts(view: nn.Module, kernels: ExpertKernels, dtype: torch.dtype, f
             module.forward = experts.forward
 
 
+def experts_of(view: nn.Module) -> list[Experts]:
+    return [vars(module)["stacks"] for module in view.modules() if "stacks" in vars(module)]
+
+
 def share_stacks(views: Iterable[nn.Module]) -> None:
     """Have frozen views of models with experts in common keep one laid-out copy of those."""
     seen: dict[tuple[int, ...], dict[str, Grouped]] = {}
-    for module in (module for view in views for module in view.modules()):
-        if experts := vars(module).get("stacks"):
-            experts.bases = seen.setdefault(tuple(each.data_ptr() for each in experts.weights.values()), experts.bases)
+    for experts in (experts for view in views for experts in experts_of(view)):
+        experts.bases = seen.setdefault(tuple(each.data_ptr() for each in experts.weights.values()), experts.bases)
 
 
 def _fits(module: Any) -> bool:

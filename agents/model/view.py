@@ -5,12 +5,15 @@ A view is a shallow copy of the module tree, so the user's model is never change
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
+
+Factors = Callable[[], tuple[Tensor, Tensor, float]]
+"""Gives the `left, right, scale` of an adapter that adds `scale * left @ right` to a stack of matrices."""
 
 
 class _Cast(Mapping[str, Tensor | None]):
@@ -36,15 +39,19 @@ class _Cast(Mapping[str, Tensor | None]):
 class _Adapted(Mapping[str, Tensor | None]):
     """A module's parameters, with the LoRA adapters that peft's wrappers add to some of them."""
 
-    def __init__(self, base: Mapping[str, Tensor | None], wrappers: tuple[Any, ...]) -> None:
-        self.base, self.adapters = base, dict[str, list[tuple[Any, str]]]()
+    def __init__(self, base: Mapping[str, Any], wrappers: tuple[Any, ...]) -> None:
+        self.base, self.factors = base, dict[str, list[Factors]]()
         for wrapper in wrappers:
-            active = [(wrapper, name) for name in wrapper.active_adapters if name in wrapper.lora_A]
-            self.adapters.setdefault(wrapper.parameter_name, []).extend(active)
+            for name in wrapper.active_adapters:
+                if name in wrapper.lora_A:
+                    self.factors.setdefault(wrapper.parameter_name, []).append(partial(wrapper.get_delta_factors, name))
 
     def __getitem__(self, name: str) -> Tensor | None:
-        deltas = [wrapper.get_delta_weight(adapter) for wrapper, adapter in self.adapters.get(name, ())]
-        return sum(deltas, self.base[name])
+        weight = self.base[name]
+        for left, right, scale in (factors() for factors in self.factors.get(name, ())):
+            delta = left.float() @ right.float() * scale  # In bfloat16, the sum would lose a small adapter.
+            weight = weight + (delta if weight.dim() == 3 else delta[0].T)
+        return weight
 
     def __contains__(self, name: object) -> bool:
         return name in self.base
@@ -77,7 +84,7 @@ def view(model: Any, dtype: torch.dtype, attention: str | None = None) -> Any:
         if _wraps_parameter(module):  # whose own forward pass would change the class and the weights of its layer
             idle = module.disable_adapters or module.merged
             layer = clone(module._modules["base_layer"], path, wrappers if idle else (*wrappers, module))
-            state.update(_modules={"base_layer": layer}, forward=layer)
+            twin.__class__, state["_modules"] = _passing_through(type(module)), {"base_layer": layer}
             return twin
         state["_modules"] = {
             name: None if child is None else clone(child, f"{path}.{name}") for name, child in module._modules.items()
@@ -98,6 +105,14 @@ def view(model: Any, dtype: torch.dtype, attention: str | None = None) -> Any:
         return twin
 
     return clone(model, "")
+
+
+@cache
+def _passing_through(wrapper: type) -> type:
+    """A subclass, since with a `forward` of its own each layer would be compiled anew."""
+    return type(
+        wrapper.__name__, (wrapper,), {"forward": lambda self, *given, **named: self.base_layer(*given, **named)}
+    )
 
 
 def _wraps_parameter(module: nn.Module) -> bool:
@@ -127,11 +142,10 @@ def base_weights(module: nn.Module) -> Mapping[str, Any]:
     return weights.base if isinstance(weights, _Adapted) else weights
 
 
-def low_rank_factors(module: nn.Module) -> dict[str, list[Callable[[], tuple[Tensor, Tensor, float]]]]:
-    """For each adapted stack of matrices, functions that give the `left, right, scale` of `scale * left @ right`."""
+def low_rank_factors(module: nn.Module) -> dict[str, list[Factors]]:
+    """Those adapters, by the name of their parameter."""
     weights = master_weights(module)
-    adapters = weights.adapters if isinstance(weights, _Adapted) else {}
-    return {name: [partial(each.get_delta_factors, key) for each, key in some] for name, some in adapters.items()}
+    return weights.factors if isinstance(weights, _Adapted) else {}
 
 
 def is_hooked(*modules: nn.Module) -> bool:

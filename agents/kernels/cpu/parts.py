@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...model.experts import Experts
+from ...model.experts import Experts, experts_of
 from ...model.view import is_hooked, master_weights
 from ..linear import together
 from .rows import SILU, Gate, GateForm, Norm, gate, rotate
@@ -55,11 +55,10 @@ def _settings(module: nn.Module) -> str:
 
 def fuse(view: nn.Module, frozen: bool, forms: Forms) -> None:
     """Have every part of a view that is recognised run as kernels."""
+    for experts in experts_of(view):
+        experts.gate = _gate_for(experts, forms)
     for module in view.modules():
-        state = vars(module)
-        if experts := state.get("stacks"):
-            experts.gate = _gate_for(experts, forms)
-        if "forward" in state or not type(module).__module__.startswith("transformers.models."):
+        if "forward" in vars(module) or not type(module).__module__.startswith("transformers.models."):
             continue
         if forward := _norm_for(module, frozen, forms) or _mlp_for(module, forms) or _attention_for(module):
             module.forward = forward

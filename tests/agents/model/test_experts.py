@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from turngym.agents import load_agent
 from turngym.agents.model.adapters import with_lora
+from turngym.agents.model.experts import experts_of
 from turngym.envs import UsageError
 from turngym.rl.learner.scoring import Scorer
 
@@ -64,7 +65,7 @@ def test_logprobs_and_gradients_match(family, targets, kernels, monkeypatch):
     monkeypatch.setenv("TURNGYM_KERNELS", kernels)
     agent = agent_of(family, targets=targets)
     assert ("kernels" in agent.path) == (kernels == "1")
-    assert any("stacks" in vars(module) for module in agent.network().model.modules())
+    assert experts_of(agent.network().model)
     assert_matches_stock(agent, play(agent, groups=1))
 
 
@@ -79,6 +80,14 @@ def test_a_users_own_adapters_on_experts_and_routers_load_train_and_switch_off(p
     with model.disable_adapter():
         (sequence,) = play(agent, groups=1, group_size=1)[0].sequences
         torch.testing.assert_close(sampled([sequence]), stock_logprobs(model, sequence), atol=1e-4, rtol=0)
+
+
+def test_adapters_on_experts_that_are_stored_in_bfloat16_load_on_the_fast_path():
+    adapters = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"], init_lora_weights=False)
+    agent = load_agent(
+        peft.get_peft_model(mixture("qwen3_moe").bfloat16(), adapters), tiny.tokenizer(), dtype="bfloat16"
+    )
+    assert agent.fast and "kernels" in agent.path, agent.path
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", pytest.param("gpt_oss", marks=pytest.mark.slow)])
