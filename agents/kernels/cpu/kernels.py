@@ -12,7 +12,7 @@ from ...model.recurrent import Pieces, ScanInputs
 from ...model.view import freeze
 from ..linear import join_linears
 from ..portable import PortableKernels
-from . import attention, grouped, head, parts, products, recurrent, rows, stack
+from . import attention, grouped, head, narrowing, parts, products, recurrent, rows, stack
 from .vectors import LANES
 
 
@@ -32,8 +32,9 @@ class CpuKernels(PortableKernels):
         join_linears(network.model, network.dtype, frozen, self.products)
         if frozen:
             freeze(network.model)
-        network.narrows = stack.fuse(network.model, frozen)
+        whole = stack.fuse(network.model, frozen)
         parts.fuse(network.model, frozen, self._forms)
+        network.narrows = whole or narrowing.narrow(network.model)
 
     def store(self, keys: Tensor, values: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> None:
         rows.put(keys, values, slots, k, v)

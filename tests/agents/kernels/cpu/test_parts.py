@@ -4,6 +4,7 @@ import gc
 import weakref
 
 import families
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -56,6 +57,19 @@ def test_a_family_s_parts_run_as_kernels_and_match_its_stock_class(name, monkeyp
     agent = wide_agent(name, monkeypatch)
     assert_matches_stock(agent, play(agent, groups=1))
     assert not operators_of(agent) & {"mean", "silu", "gelu", "neg"}
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5", "Qwen3 MoE", "gpt-oss", "Granite 4", "LFM2"])
+def test_rows_left_out_of_the_last_feed_forward_part_change_no_gradient(name, monkeypatch):
+    agent, tree = wide_agent(name, monkeypatch), Tree.pack([list(range(70)), [*range(30), *range(100, 130)]])
+    network, rows, results = agent.network(), np.array([99, 3, 69, 3]), []
+    assert network.narrows and not agent.model.lm_head._forward_pre_hooks
+    for hidden in tree.hidden(network, rows), tree.hidden(network)[rows]:
+        weights = list(agent.model.get_decoder().parameters())
+        results.append([hidden, *torch.autograd.grad(hidden.sin().sum(), weights)])
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    agent.model.get_decoder().layers[-1].register_forward_hook(lambda *_: None)
+    assert not agent.network().narrows
 
 
 @pytest.mark.parametrize("name", ["Qwen3.5", "Nemotron-H"])
