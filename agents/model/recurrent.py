@@ -51,7 +51,7 @@ class Pieces:
         before = np.roll(written, 1)
         before[firsts] = [each.slots[-each.new - 1] if len(each.slots) > each.new else -1 for each in segments]
         ends = np.flatnonzero(np.isin(written, [*before[firsts], *after])) + 1
-        bounds = np.unique([*firsts, *ends, len(written)])
+        bounds = np.unique(np.concatenate([firsts, ends, [len(written)]]))
         rows, last = bounds[:-1], written[bounds[1:] - 1]
         ending, parents = dict[int, int](), np.empty_like(rows)
         for index, (start, end) in enumerate(zip(before[rows].tolist(), last.tolist(), strict=True)):

@@ -1,5 +1,6 @@
 """The kernels as one model uses them. They serve it only after matching the portable code on this very device."""
 
+import importlib.util
 import random
 import warnings
 from collections.abc import Callable, Sequence
@@ -12,10 +13,11 @@ from torch import Tensor
 from ...model.attention import Attend, AttentionRule, HeadShape, Index, Segment, UnsupportedError
 from ...model.network import Kernels, Network, Runner
 from ...model.probe import full_precision
+from ...model.recurrent import Pieces, Recurrence, ScanInputs, StatePool
 from ...model.tree import Tree
 from ..portable import PortableKernels
 from ..tiled_attention import TiledAttention
-from . import head
+from . import head, recurrent
 from .attention import SlotAttention, TreeAttention, tile_length
 from .compiling import LayerCompiler
 from .runner import GraphRecorder, KernelRunner
@@ -31,6 +33,7 @@ class CudaKernels(PortableKernels):
         self.dtype, self.tile = network.dtype, tile_length(network.model.config)
         self.recorder: Any = GraphRecorder if not network.traits.state_size and _can_be_recorded(network) else None
         self.name = " with Triton kernels" + " and CUDA graphs" * bool(self.recorder)
+        self._has_fla = self.dtype != torch.float32 and bool(importlib.util.find_spec("fla"))  # It rounds float32.
         large = network.model.num_parameters() >= _WORTH_COMPILING
         self.compiler = LayerCompiler() if self.recorder and large else None
         with torch.inference_mode(False), torch.enable_grad(), full_precision():
@@ -38,6 +41,8 @@ class CudaKernels(PortableKernels):
                 self._prove_attention(network, heads)
             self._prove_head(network)
         self._prove_runner(network)
+        if network.traits.state_size:
+            self._prove_scan(network)
 
     def serving(self, device: torch.device, dtype: torch.dtype) -> Kernels:
         return self if (device, dtype) == (self.device, self.dtype) else PortableKernels(device)
@@ -59,6 +64,13 @@ class CudaKernels(PortableKernels):
     def tree_attention(self, network: Network, segments: Sequence[Segment]) -> TreeAttention:
         return TreeAttention(segments, self.device, self.tile)
 
+    def scan(self, inputs: ScanInputs, delta: bool, pieces: Pieces, states: Tensor | None) -> Tensor:
+        if states is not None:
+            return recurrent.scan_pool(inputs, delta, pieces, states)
+        if self._has_fla:
+            return recurrent.scan_tree(inputs, delta, pieces, self.dtype)
+        return super().scan(inputs, delta, pieces, states)
+
     def scores(self, network: Network, hidden: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Tensor:
         if (rule := network.traits.rule).offset is None:
             return head.scores(network.project(hidden), targets, rule.scale, rule.cap, temperature)[:, : 1 + entropy]
@@ -77,6 +89,21 @@ class CudaKernels(PortableKernels):
 
         portable, ours = TiledAttention(tree.segments, network), self.tree_attention(network, tree.segments)
         self._compare("attention", partial(run, ours), partial(run, portable), shapes)
+
+    @torch.no_grad()
+    def _prove_scan(self, network: Network) -> None:
+        """Run a tree through the model, with and without a pool, and compare each layer's recurrence."""
+        tree, checking = Tree.pack([[0] * 70 + [1] * 9, [0] * 70 + [2], [3] * 5]), PortableKernels(self.device)
+        pieces, portable = Pieces.cut(tree.segments), PortableKernels(self.device)
+
+        def both(*given: Any) -> Tensor:
+            self._require_close("recurrence", self.scan(*given), expected := portable.scan(*given))
+            return expected
+
+        vars(checking)["scan"] = both
+        for pool in None, StatePool(len(pieces.rows)):
+            attend = portable.attention(network, tree.segments)
+            network.flat(tree.tokens, tree.segments, attend, recur=Recurrence(checking, pieces, pool))
 
     def _prove_head(self, network: Network) -> None:
         rule, targets = network.traits.rule, torch.tensor([0, network.vocabulary - 1], device=self.device)

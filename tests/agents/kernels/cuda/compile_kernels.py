@@ -13,12 +13,13 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from turngym.agents.kernels.cuda import attention_kernels as kernels
-from turngym.agents.kernels.cuda import head
+from turngym.agents.kernels.cuda import head, recurrent
+from turngym.agents.model.recurrent import ScanInputs
 
 TYPES = {
     "fp32": "scale sharpness",
     "i32": "words",
-    "*i64": "targets dropped",
+    "*i64": "targets dropped plan",
     "*i32": "tiles table spans ends positions",
     "*fp32": "lse delta d_q d_k d_v stats d_scores",
 }
@@ -47,4 +48,6 @@ if __name__ == "__main__":
         (kernels.backward, kernels.constants(*sizes, for_backward=True) | ({} if variants else {"dropped": None})),
         *((kernel, head.LAUNCH | {"V": 151936, "CAP": float(cap)}) for kernel in (head.forward, head.backward)),
     ]
-    print([shared_memory(*job, int(capability), dtype) for job in jobs])
+    scan = recurrent.constants(ScanInputs(v, v, q, q[..., :1], q[..., 0]), delta=True)
+    shared = [shared_memory(*job, int(capability), dtype) for job in jobs]
+    print([*shared, shared_memory(recurrent.forward, scan, int(capability), "float32")])

@@ -130,5 +130,5 @@ def test_the_kernels_compile_for_a_gpu_and_fit_its_shared_memory(case):
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     shared = json.loads(done.stdout)
-    assert len(shared) == 4
+    assert len(shared) == 5
     assert max(shared) <= 99 * 1024

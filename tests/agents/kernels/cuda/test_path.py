@@ -4,6 +4,7 @@ import gc
 import itertools
 import weakref
 
+import families
 import pytest
 import tiny
 import torch
@@ -15,6 +16,7 @@ from torch._dynamo.utils import counters
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from turngym.agents import load_agent
 from turngym.agents.kernels.cuda import compiling, head
 from turngym.agents.kernels.cuda.compiling import LayerCompiler
 from turngym.agents.kernels.cuda.kernels import CudaKernels
@@ -134,6 +136,15 @@ def test_a_pass_never_reads_a_number_back_or_uploads_one(family, device):
     assert torch.ops.aten.embedding.default in seen
     assert torch.ops.aten.lift_fresh.default not in seen
     assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {t for op in seen for t in op.tags}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Qwen3-Next", "Nemotron-H"])
+def test_a_recurrent_hybrid_matches_the_portable_code(name, device):
+    tokenizer = tiny.tokenizer(words="abcdefgh")
+    agent = load_agent(families.model(name, tokenizer), tokenizer, dtype="float32", device=device, pool_tokens=1000)
+    agent.kernels = CudaKernels(agent.network())
+    assert_matches_portable(agent)
 
 
 def test_a_kernel_that_gives_another_result_is_refused(device, monkeypatch):
