@@ -110,9 +110,11 @@ def view(model: Any, dtype: torch.dtype, attention: str | None = None) -> Any:
 @cache
 def _passing_through(wrapper: type) -> type:
     """A subclass, since with a `forward` of its own each layer would be compiled anew."""
-    return type(
-        wrapper.__name__, (wrapper,), {"forward": lambda self, *given, **named: self.base_layer(*given, **named)}
-    )
+
+    def forward(self: Any, *given: Any, **named: Any) -> Any:
+        return self.base_layer(*given, **named)
+
+    return type(wrapper.__name__, (wrapper,), {"forward": forward})
 
 
 def _wraps_parameter(module: nn.Module) -> bool:

@@ -90,7 +90,7 @@ def _first_alike[T](stock: Callable, ours: Callable, forms: Iterable[T], *shapes
     def close(pair: tuple[Tensor, Tensor]) -> bool:
         one, other = pair
         alike = one.shape == other.shape and one.dtype == other.dtype
-        return alike and bool(((one - other).norm(dim=-1) <= 2e-5 * other.norm(dim=-1)).all())
+        return alike and bool(((one - other).norm(dim=-1) <= 2e-5 * other.norm(dim=-1) + 1e-15).all())
 
     try:
         expected = results(stock)

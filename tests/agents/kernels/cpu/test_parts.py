@@ -14,6 +14,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from turngym.agents import load_agent
 from turngym.agents.kernels.cpu import parts
+from turngym.agents.model.experts import experts_of
 from turngym.agents.model.tree import Tree
 
 WIDE = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 128, "initializer_range": 0.07}
@@ -57,6 +58,7 @@ def test_a_family_s_parts_run_as_kernels_and_match_its_stock_class(name, monkeyp
     agent = wide_agent(name, monkeypatch)
     assert_matches_stock(agent, play(agent, groups=1))
     assert not operators_of(agent) & {"mean", "silu", "gelu", "neg"}
+    assert all(experts.gate for experts in experts_of(agent.network().model))
 
 
 @pytest.mark.parametrize("name", ["Qwen3.5", "Qwen3 MoE", "gpt-oss", "Granite 4", "LFM2"])
