@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from ...model.attention import Attend, AttentionRule, HeadShape, Index, Segment, UnsupportedError
+from ...model.experts import Grouped, Routing, experts_of
 from ...model.network import Kernels, Network, Runner
 from ...model.probe import full_precision
 from ...model.recurrent import Pieces, Recurrence, ScanInputs, StatePool
 from ...model.tree import Tree
-from ..portable import PortableKernels
+from ..portable import CastStack, PortableKernels
 from ..tiled_attention import TiledAttention
-from . import head, recurrent
+from . import grouped, head, recurrent
 from .attention import SlotAttention, TreeAttention, tile_length
 from .compiling import LayerCompiler
 from .runner import GraphRecorder, KernelRunner
@@ -31,6 +32,8 @@ class CudaKernels(PortableKernels):
         """Raises `UnsupportedError` if anything gives another result than the portable code."""
         super().__init__(network.device)
         self.dtype, self.tile = network.dtype, tile_length(network.model.config)
+        for experts in experts_of(network.model):  # so that the trials below run the products that will serve
+            experts.kernels = self
         self.recorder: Any = GraphRecorder if not network.traits.state_size and _can_be_recorded(network) else None
         self.name = " with Triton kernels" + " and CUDA graphs" * bool(self.recorder)
         self._has_fla = self.dtype != torch.float32 and bool(importlib.util.find_spec("fla"))  # It rounds float32.
@@ -40,6 +43,8 @@ class CudaKernels(PortableKernels):
             for heads in set(network.traits.layers.values()):
                 self._prove_attention(network, heads)
             self._prove_head(network)
+            if experts_of(network.model):
+                self._prove_experts()
         self._prove_runner(network)
         if network.traits.state_size:
             self._prove_scan(network)
@@ -70,6 +75,9 @@ class CudaKernels(PortableKernels):
         if self._has_fla:
             return recurrent.scan_tree(inputs, delta, pieces, self.dtype)
         return super().scan(inputs, delta, pieces, states)
+
+    def grouped(self, weights: Tensor, bias: Tensor | None, dtype: torch.dtype, frozen: bool) -> Grouped:
+        return CastStack(grouped.product, weights, bias, dtype)
 
     def scores(self, network: Network, hidden: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Tensor:
         if (rule := network.traits.rule).offset is None:
@@ -115,6 +123,15 @@ class CudaKernels(PortableKernels):
         if rule.offset is None:
             shapes = [(len(targets), network.vocabulary)]
             self._compare("head", lambda raw: head.scores(raw, targets, rule.scale, rule.cap, 0.5), portable, shapes)
+
+    def _prove_experts(self) -> None:
+        routing = Routing.of(torch.arange(40, device=self.device).view(20, 2) ** 2 % 5, 5)
+
+        def run(kernels: Kernels, x: Tensor, weights: Tensor) -> Tensor:
+            return kernels.grouped(weights, None, x.dtype, False)(x, routing)
+
+        portable = PortableKernels(self.device)
+        self._compare("experts", partial(run, self), partial(run, portable), [(20, 1, 72), (5, 136, 72)])
 
     def _compare(self, name: str, ours: Callable, portable: Callable, shapes: Sequence[tuple[int, ...]]) -> None:
         """Results and gradients on random inputs, against the portable code in float32."""
