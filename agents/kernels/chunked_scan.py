@@ -40,7 +40,7 @@ def scan_by_depth(run: Chunks, size: int, inputs: ScanInputs, pieces: Pieces, st
     outputs, places = [], []
     for level in _levels(pieces, size):
         indices, starts, lengths = np.array(level).T
-        before = [latest.get(index, latest.get(pieces.parents[index], first[index])) for index in indices]
+        before = [latest.get(index, latest.get(pieces.parents.item(index), first[index])) for index, _, _ in level]
         out, after = run(inputs, starts, lengths, torch.stack(before))
         latest.update(zip(indices, after.unbind(), strict=True))
         outputs.append(out)

@@ -88,12 +88,12 @@ def settings_of(case):
 def is_accepted(case):
     settings = {key: value for key, value in settings_of(case).items() if key not in ("family", "hooks")}
     try:
-        return bool(TrainConfig(model="absent", **settings)) and not (needs_fast_path(case) and "memory" in settings)
+        return bool(TrainConfig(model="absent", **settings)) and not (takes_no_latents(case) and "memory" in settings)
     except UsageError:
         return False
 
 
-def needs_fast_path(case):
+def takes_no_latents(case):
     return case["family"] in ("lfm2", "t5")
 
 
