@@ -168,6 +168,7 @@ class Scorer:
     def _save_memory_if_over(self, network: Network, tokens: int) -> None:
         """Past what fits, keep only each layer's input, and compute the rest again in the backward pass."""
         if tokens > self._most_kept and torch.is_grad_enabled():
+            network.narrows = False  # A layer that is run again would no longer know which rows were wanted.
             for layer in network.model.modules():
                 if isinstance(layer, GradientCheckpointingLayer):
                     layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)

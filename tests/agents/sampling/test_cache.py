@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from turngym.agents.kernels.tiles import plan
-from turngym.agents.model.attention import Segment
+from turngym.agents.model.attention import Mask, Segment
 from turngym.agents.sampling.cache import PrefixCache
 
 
@@ -65,7 +65,7 @@ def test_tiles_show_each_query_exactly_its_own_past_once(seed):
     ]
     window, found = chance.choice([None, 1, 20]), []
     for block in plan(segments, chance.choice([8, 32])):
-        unseen = block.unseen(window)
+        unseen = block.unseen(Mask(window))
         for tile, query in np.argwhere(block.rows >= 0):
             found.append((block.rows[tile, query], sorted(block.slots[tile][~unseen[tile, query]].tolist())))
     assert sorted(found) == [(row, sorted(past[-(window or 0) :])) for row, past in enumerate(pasts)]
