@@ -128,7 +128,9 @@ def _notice(library: str) -> None:
     frame = sys._getframe()
     while frame := frame.f_back:
         # Importing a module may seed, and compiling a model restores the state, but neither decides an episode.
-        if frame.f_code is _IMPORT or frame.f_globals.get("__name__") == "torch._dynamo.convert_frame":
+        # Dynamo's `_fn` compiles nothing: it is a wrapper around `torch.manual_seed` itself.
+        compiles = frame.f_globals.get("__package__") == "torch._dynamo" and frame.f_code.co_name != "_fn"
+        if frame.f_code is _IMPORT or compiles:
             return
     noticed(library)
 
