@@ -94,7 +94,7 @@ def dpo(now: Prediction, batch: Batch, config: AlgorithmConfig) -> tuple[Tensor,
     gains = _row_sum(now.logprobs - batch.ref_logprobs, batch)
     margin = (config.beta * (gains[0::2] - gains[1::2])).repeat_interleave(2, 0).expand_as(now.logprobs)
     loss = -(1 - config.label_smoothing) * logsigmoid(margin) - config.label_smoothing * logsigmoid(-margin)
-    return loss, {"dpo/margin": margin, "dpo/accuracy": margin > 0}
+    return loss, {"dpo/margin": margin, "dpo/accuracy": margin > 1e-6}  # Less is rounding, which is no preference.
 
 
 @register_loss
