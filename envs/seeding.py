@@ -24,14 +24,15 @@ _RANDOM = random.Random.seed.__code__, random.Random.setstate.__code__
 _TORCH = "manual_seed", "manual_seed_all", "seed", "set_rng_state"
 
 _installing = threading.Lock()
-_strays: list[str] = []
-"""The library of each seeding in a thread that nobody watches."""
+_strays: dict[int, tuple[int, str]] = {}
+"""For each thread that has seeded while nobody watched it: the number of its last seeding, and the library."""
+_numbers = itertools.count()
 _last_noticed: dict[str, int] = {}
 
 
 def _note_stray(library: str) -> None:
     if not threading.current_thread().name.startswith(("MainThread", "turngym")):
-        _strays.append(library)
+        _strays[threading.get_ident()] = next(_numbers), library
 
 
 _watcher: ContextVar[Callable[[str], None] | None] = ContextVar("watcher", default=_note_stray)
@@ -45,13 +46,17 @@ def watch(noticed: Callable[[str], None] | None) -> None:
 
 
 def look_out() -> Callable[[], str | None]:
-    """Gives a function that names a library which was seeded since, in a way that `watch` could not notice."""
-    count, before = len(_strays), _torch_seed()
+    """Gives a function that names a library which was seeded since, in a way that `watch` could not notice.
+
+    What the calling thread seeds is its program's business.
+    """
+    caller, start, before = threading.get_ident(), next(_numbers), _torch_seed()
 
     def seeded() -> str | None:
         nonlocal before
-        if len(_strays) > count:
-            return _strays[-1]
+        for thread, (number, library) in _strays.copy().items():
+            if number > start and thread != caller:
+                return library
         before = _torch_seed() if before is None else before  # torch may have been imported since.
         return "torch" if _torch_seed() not in (before, _last_noticed.get("torch")) else None
 

@@ -22,7 +22,7 @@ _MAMBAS = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
 def seeded(seed: int) -> Iterator[None]:
     """Weights made on the CPU within it depend on the seed alone. The global generator is left as it was."""
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+        torch.set_rng_state(torch.Generator().manual_seed(seed).get_state())  # `torch.manual_seed` seeds GPUs too.
         yield
 
 

@@ -121,7 +121,7 @@ class ThreadHost:
         self._host.abort()
 
     def _must_move(self) -> bool:
-        seeded = self._hosts.seeded_unnoticed()
+        seeded = None if self._closed else self._hosts.seeded_unnoticed()
         self._hosts.seeded = self._hosts.seeded or seeded
         return self._seeded or bool(seeded)
 

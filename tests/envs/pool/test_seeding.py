@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -112,6 +113,16 @@ def test_every_episode_gets_the_draws_of_its_own_seed(env, arguments):
     expected = [alone(seed, 3, **arguments) for seed in seeds]
     with EnvPool(env, arguments, max_envs=3 if arguments["way"] == "torch" else 8) as pool:
         assert seen(play_all(pool, [["a"] * 3] * len(seeds), seeds=seeds)) == expected
+
+
+def test_a_program_that_seeds_in_the_thread_that_plays_moves_nothing():
+    def program():
+        with EnvPool(Dice, {"when": None}) as pool:
+            random.seed(0)
+            return play_all(pool, [["a"]], seeds=[1])[0][0].info["pid"]
+
+    with ThreadPoolExecutor() as executor:
+        assert executor.submit(program).result() == os.getpid()
 
 
 def test_borrowed_instances_get_their_own_draws_and_stay_in_this_process():
