@@ -43,7 +43,7 @@ class LoraConfig(Settings):
     alpha: int = option(32, ge=1)
     """An adapter's output is scaled by alpha / r."""
     target_modules: list[str] = option(["all-linear"])
-    """Names of the layers to adapt. In a mixture of experts, all-linear is those of attention; add experts for those."""
+    """Names of the layers to adapt. In a mixture, all-linear is those of attention, and experts adds the experts."""
 
 
 class EvalConfig(Settings):
