@@ -33,7 +33,8 @@ def chunked_scan(inputs: ScanInputs, delta: bool, pieces: Pieces, states: Tensor
 def scan_by_depth(run: Chunks, size: int, inputs: ScanInputs, pieces: Pieces, states: Tensor | None) -> Tensor:
     """Cut the pieces into chunks of at most `size` tokens, and `run` those of each depth together."""
     (_, groups, depth), (_, heads, width) = inputs.k.shape, inputs.v.shape
-    inputs = ScanInputs(*(each.repeat_interleave(heads // groups, 1) for each in inputs[:2]), *inputs[2:])
+    q, k = (each.repeat_interleave(heads // groups, 1) for each in inputs[:2])
+    inputs = inputs._replace(q=q, k=k)
     empty = inputs.v.new_zeros(heads, depth, width)
     first = [empty if states is None or source < 0 else states[source] for source in pieces.sources]
     latest: dict[int, Tensor] = {}
