@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import sys
 from collections import defaultdict
 from pathlib import Path
@@ -41,7 +42,7 @@ def _take_turns(
 ) -> dict[tuple[str, str], dict]:
     """Measure each system on its workload in turn, so that a machine whose speed drifts favours none of them.
 
-    A peer that cannot run is added to `missing`, with the last line of its error.
+    A peer that cannot run is added to `missing`, with the line of its output that names the cause.
     """
     runs: dict[tuple[str, str], list[dict]] = defaultdict(list)
     for _ in range(rounds):
@@ -52,7 +53,9 @@ def _take_turns(
             except DidNotRunError as error:
                 if system.startswith("turngym"):
                     raise
-                missing[f"{NAMES.get(system, system)} on `{workload}`"] = str(error).splitlines()[-1].strip()
+                lines = str(error).splitlines()
+                cause = next((line for line in reversed(lines) if re.search(r"[Ee]rror[:,]", line)), lines[-1])
+                missing[f"{NAMES.get(system, system)} on `{workload}`"] = cause.strip()
                 print(f"{system} did not run, and is left out:\n{error}", file=sys.stderr)
         # A sampler that takes twice as long as another peer will not turn out to be the best.
         peers = {entry: some[0]["rollout"] for entry, some in runs.items() if some and entry[0] in SAMPLERS}
