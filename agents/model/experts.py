@@ -126,7 +126,7 @@ def _fits(module: Any) -> bool:
     state = vars(module)
     if "is_concatenated" not in state or "forward" in state:
         return False
-    if module.has_post_expert_norm or module._is_expert_parallel:
+    if state.get("has_post_expert_norm") or state.get("_is_expert_parallel"):
         return False
     stacks = {name: each for name, each in base_weights(module).items() if each is not None and each.dim() == 3}
     usual = all(each.itemsize > 1 and not (each.shape[1] % 8 or each.shape[2] % 8) for each in stacks.values())
