@@ -11,7 +11,6 @@ import torch
 from stock import assert_matches_stock, play
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch._dynamo.utils import counters
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from turngym.agents.kernels.cuda import compiling, grouped
 from turngym.agents.kernels.cuda.kernels import CudaKernels
@@ -41,20 +40,8 @@ def test_grouped_products_match_each_experts_linear_layer(tokens, transposed, ro
 
 
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
-def test_a_mixture_never_reads_a_number_back(family, device):
-    """That would keep a GPU from recording its passes."""
-    agent, seen = agent_with_kernels(family, device), set()
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            seen.add(operator)
-            return operator(*args, **(kwargs or {}))
-
-    network, ids = agent.network(frozen=True), torch.tensor([[1, 2, 0, 0]], device=device)
-    with torch.no_grad(), Watch():
-        network.body(input_ids=ids, position_ids=ids, use_cache=False, attend=lambda layer, q, *rest: q)
-    assert torch.ops.turngym.grouped.default in seen and torch.ops.aten.lift_fresh.default not in seen
-    assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {t for op in seen for t in op.tags}
+def test_a_mixture_never_reads_a_number_back(family, device, recordable_operators):
+    assert torch.ops.turngym.grouped.default in recordable_operators(agent_with_kernels(family, device))
 
 
 @pytest.mark.slow

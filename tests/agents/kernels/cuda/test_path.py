@@ -14,7 +14,6 @@ from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from turngym.agents import load_agent
 from turngym.agents.kernels.cuda import compiling, head
@@ -121,21 +120,8 @@ def test_a_replayed_pass_follows_its_inputs_even_after_the_buffer_and_the_pool_h
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2"])
-def test_a_pass_never_reads_a_number_back_or_uploads_one(family, device):
-    """Either would keep a GPU from recording it."""
-    agent, seen = tiny.agent(family, device=device), set()
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            seen.add(operator)
-            return operator(*args, **(kwargs or {}))
-
-    network, ids = agent.network(frozen=True), torch.tensor([[1, 2, 0, 0]], device=device)
-    with torch.no_grad(), Watch():
-        network.body(input_ids=ids, position_ids=ids, use_cache=False, attend=lambda layer, q, *rest: q)
-    assert torch.ops.aten.embedding.default in seen
-    assert torch.ops.aten.lift_fresh.default not in seen
-    assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {t for op in seen for t in op.tags}
+def test_a_pass_never_reads_a_number_back_or_uploads_one(family, device, recordable_operators):
+    assert torch.ops.aten.embedding.default in recordable_operators(tiny.agent(family, device=device))
 
 
 @pytest.mark.slow
